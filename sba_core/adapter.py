@@ -1,0 +1,86 @@
+"""An adapter as data: its layers, its gate and what is known about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .errors import SBAError, some_of
+from .formula import Activation
+from .gate import Gate
+
+MAX_BASES = 16
+MAX_RANK = 1024
+MAX_DIAGONAL_RANK = 4096
+
+Linears = Mapping[str, Any]
+"""A model's linear layers by name. Quantised ones are not `nn.Linear`, but have its sizes."""
+
+
+class Layer(NamedTuple):
+    down: Tensor  # A [r, d_in]
+    up: Tensor  # B [d_out, r]
+    bases: Tensor  # S [K, r, r], or [K, r] if diagonal
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+    @property
+    def diagonal(self) -> bool:
+        return self.bases.ndim == 2
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Never changed once made, so it can be shared, and cached by identity."""
+
+    layers: dict[str, Layer]
+    gate: Gate
+    activation: Activation = "silu"
+    family: str = "sdxl"
+    basis_names: tuple[str, ...] = ()
+    metadata: dict[str, str] = field(default_factory=dict)
+    name: str = "the adapter"  # for messages
+
+    @property
+    def num_bases(self) -> int:
+        return self.gate.bias.shape[1]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.basis_names or tuple(f"basis {k + 1}" for k in range(self.num_bases))
+
+    def tensors(self) -> list[Tensor]:
+        gate = [value for value in vars(self.gate).values() if isinstance(value, Tensor)]
+        return [*gate, *(tensor for layer in self.layers.values() for tensor in layer)]
+
+    def check_fits(self, family: str, linears: Linears, z_width: int) -> None:
+        """Raises unless every part of the adapter has its place in the model."""
+        misfit = f"{self.name} was made for another model"
+        if family != self.family:
+            raise SBAError(f"{misfit}: its family is {self.family!r} and this one is {family!r}.")
+        if missing := self.layers.keys() - linears.keys():
+            raise SBAError(f"{misfit}: this one has no layer {some_of(missing)}.")
+        for name, layer in self.layers.items():
+            ours = layer.down.shape[1], len(layer.up)
+            theirs = linears[name].in_features, linears[name].out_features
+            if ours != theirs:
+                raise SBAError(f"{misfit}: the sizes of {name} are {ours} in it and {theirs} here.")
+        if self.gate.z_width not in (None, z_width):
+            raise SBAError(
+                f"{misfit}: its gate reads {self.gate.z_width} values and this one gives {z_width}."
+            )
+
+
+def linears_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules() if hasattr(m, "in_features")}
+
+
+def fresh_layer(d_in: int, d_out: int, rank: int, bases: int, generator: torch.Generator) -> Layer:
+    """`S_1 = I`, the other bases orthogonal, and `B = 0`, so that it starts as the base model."""
+    down = torch.randn(rank, d_in, generator=generator) / d_in**0.5
+    others = torch.linalg.qr(torch.randn(bases - 1, rank, rank, generator=generator)).Q
+    return Layer(down, torch.zeros(d_out, rank), torch.cat([torch.eye(rank)[None], others]))
