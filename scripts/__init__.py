@@ -1,0 +1,1 @@
+"""Tools for working on the pack. ComfyUI never imports these."""
