@@ -1,0 +1,1 @@
+"""Other hosts than ComfyUI. Each module imports its library, so import only the one you use."""

@@ -1,0 +1,150 @@
+"""Diffusers as the trainer's host: a checkpoint file, a Diffusers folder or a hub id."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DDPMScheduler, StableDiffusionXLPipeline
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import SBAError
+from ..training.host import Denoiser, compute_dtype
+from .diffusers import unet_linears, z_width
+
+
+def unet_denoiser(unet: Any, alphas_cumprod: Tensor, v_prediction: bool) -> Denoiser:
+    unet.requires_grad_(False).eval()
+    pooled_width = z_width(unet) - unet.time_embedding.linear_2.out_features
+    dtype = unet.dtype
+
+    def predict(x: Tensor, t: Tensor, context: Tensor, label: Tensor) -> Tensor:
+        added = {
+            "text_embeds": label[:, :pooled_width].to(dtype),
+            "time_ids": label[:, pooled_width:],
+        }
+        return unet(x.to(dtype), t, context.to(dtype), added_cond_kwargs=added).sample
+
+    return Denoiser(
+        unet=unet,
+        linears=unet_linears(unet),
+        blocks=[m for m in unet.modules() if isinstance(m, BasicTransformerBlock | ResnetBlock2D)],
+        embed_time=lambda t: unet.time_embedding(unet.time_proj(t).to(dtype)),
+        label=lambda pooled, sizes: torch.cat([pooled, sizes], 1),
+        predict=predict,
+        alphas_cumprod=alphas_cumprod,
+        v_prediction=v_prediction,
+    )
+
+
+def sdxl_schedule(zero_terminal_snr: bool = False) -> Any:
+    return DDPMScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        rescale_betas_zero_snr=zero_terminal_snr,
+    )
+
+
+class PipelineHost:
+    def __init__(self, pipeline: Any, name: str, device: torch.device) -> None:
+        self.pipeline, self.name, self.device = pipeline, name, device
+        self.resolution = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
+        if pipeline.text_encoder is None or pipeline.unet.config.in_channels != 4:
+            raise SBAError(f"{name} is a refiner or an inpainting model. Train on its base model.")
+        # SDXL's VAE overflows in fp16.
+        narrow = compute_dtype("auto", device) == torch.bfloat16
+        self.vae = pipeline.vae.to(torch.bfloat16 if narrow else torch.float32)
+
+    @classmethod
+    def load(cls, model: str, device: torch.device, dtype: torch.dtype) -> "PipelineHost":
+        path = Path(model)
+        try:
+            if path.is_file():
+                pipeline = _from_checkpoint(path, dtype)
+            elif path.suffix in (".safetensors", ".ckpt"):
+                raise SBAError(f"{model} does not exist.")
+            else:
+                pipeline = StableDiffusionXLPipeline.from_pretrained(
+                    model, torch_dtype=dtype, use_safetensors=True, add_watermarker=False
+                )
+        except SBAError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            raise SBAError(f"{model} can't be loaded as an SDXL model: {error}") from None
+        return cls(pipeline, path.resolve().name if path.exists() else model, device)
+
+    def merge_lora(self, tensors: dict[str, Tensor]) -> None:
+        self.pipeline.load_lora_weights(dict(tensors))
+        self.pipeline.fuse_lora()
+        self.pipeline.unload_lora_weights()
+
+    @torch.no_grad()
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        vae = self.vae.to(self.device)
+        latent = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist.mode()
+        return (latent.float() * vae.config.scaling_factor).cpu()
+
+    @torch.no_grad()
+    def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
+        """In chunks of 75 tokens, with the first one's pooled output, as ComfyUI does."""
+        pipeline, states = self.pipeline, []
+        text = text.replace("\\(", "(").replace("\\)", ")")
+        for tokenizer, encoder in (
+            (pipeline.tokenizer, pipeline.text_encoder),
+            (pipeline.tokenizer_2, pipeline.text_encoder_2),
+        ):
+            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            chunks = [
+                [tokenizer.bos_token_id, *ids[i : i + 75], tokenizer.eos_token_id]
+                for i in range(0, max(1, len(ids)), 75)
+            ]
+            padded = [chunk + [tokenizer.pad_token_id] * (77 - len(chunk)) for chunk in chunks]
+            tokens = torch.tensor(padded, device=self.device)
+            output = encoder.to(self.device)(tokens, output_hidden_states=True)
+            states.append(output.hidden_states[-2].flatten(0, 1))
+        length = min(map(len, states))
+        return torch.cat([s[:length] for s in states], -1).cpu(), output.text_embeds[0].cpu()
+
+    @torch.no_grad()
+    def decode(self, latent: Tensor) -> Tensor:
+        vae = self.vae.to(self.device)
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 512, 64  # The UNet holds the rest.
+        vae.enable_tiling()
+        try:
+            pixels = vae.decode(latent.to(vae.dtype) / vae.config.scaling_factor).sample
+            return pixels.float().cpu() / 2 + 0.5
+        finally:
+            vae.disable_tiling()
+            vae.cpu()
+
+    def denoiser(self, dtype: torch.dtype) -> Denoiser:
+        pipeline, config = self.pipeline, self.pipeline.scheduler.config
+        if "beta_start" not in config or config.prediction_type not in ("epsilon", "v_prediction"):
+            raise SBAError(f"{self.name} doesn't use SDXL's timesteps 0 to 999.")
+        for encoder in (pipeline.text_encoder, pipeline.text_encoder_2, self.vae):
+            encoder.cpu()
+        unet = torch.nn.Module.to(pipeline.unet, self.device, dtype)
+        levels = DDPMScheduler.from_config(config).alphas_cumprod
+        return unet_denoiser(unet, levels, config.prediction_type == "v_prediction")
+
+
+def _from_checkpoint(path: Path, dtype: torch.dtype) -> Any:
+    if path.suffix != ".safetensors":
+        raise SBAError(f"{path.name} is not a .safetensors file, and pickles are never opened.")
+    with safe_open(path, "pt") as file:
+        keys = set(file.keys())
+    if "model.diffusion_model.label_emb.0.0.weight" not in keys:
+        raise SBAError(f"{path.name} is not an SDXL checkpoint.")
+    if keys & {"edm_mean", "edm_vpred.sigma_max"}:
+        raise SBAError(f"{path.name} doesn't use SDXL's timesteps 0 to 999.")
+    pipeline = StableDiffusionXLPipeline.from_single_file(
+        str(path), torch_dtype=dtype, add_watermarker=False
+    )
+    # Diffusers doesn't read the two marks that ComfyUI goes by.
+    pipeline.scheduler = sdxl_schedule("ztsnr" in keys)
+    if "v_pred" in keys:
+        pipeline.scheduler.register_to_config(prediction_type="v_prediction")
+    return pipeline

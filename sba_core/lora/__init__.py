@@ -1,0 +1,1 @@
+"""LoRAs to adapters, and back."""

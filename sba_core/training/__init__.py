@@ -1,0 +1,1 @@
+"""Training: one dataset reader, cache and loop behind both the nodes and the command."""

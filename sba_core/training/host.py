@@ -1,0 +1,77 @@
+"""What training needs from ComfyUI, Diffusers or any other host."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..adapter import Linears
+from ..gate_study import EmbedTime
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """A frozen UNet, whole on one device."""
+
+    unet: nn.Module
+    linears: Linears  # under ComfyUI's names
+    blocks: list[nn.Module]  # what gradient checkpointing may wrap
+    embed_time: EmbedTime
+    label: Callable[[Tensor, Tensor], Tensor]  # from pooled text [n, d] and sizes [n, 6]
+    predict: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # latents, t, context, label
+    alphas_cumprod: Tensor  # [1000]
+    v_prediction: bool
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.unet.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.unet.parameters()).dtype
+
+    def z(self, timesteps: Tensor, pooled: Tensor) -> Tensor:
+        return torch.cat([self.embed_time(timesteps).float(), pooled.float()], 1)
+
+    def sample_of_weights(self) -> Tensor:
+        """Enough to tell one checkpoint from another, whichever host and precision loaded it."""
+        names = sorted(name for name in self.linears if name.endswith("attn2.to_v"))
+        return torch.cat([self.linears[name].weight[0, :16].float().cpu() for name in names])
+
+
+class Host(Protocol):
+    name: str  # the checkpoint's, without a path
+    resolution: int
+    device: torch.device
+
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        """`[1, 3, H, W]` in 0 to 1, to a latent on the UNet's scale."""
+
+    def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
+        """Plain text of any length, to the context `[tokens, d]` and the pooled text `[d]`."""
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """The inverse of `encode_pixels`. Leaves nothing in VRAM."""
+
+    def denoiser(self, dtype: torch.dtype) -> Denoiser:
+        """Takes the encoders out of VRAM and puts the UNet there."""
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+
+
+def digest(*parts: object) -> str:
+    """Of tensors' values and other things' `repr`."""
+    state = hashlib.sha256()
+    for part in parts:
+        is_tensor = isinstance(part, Tensor)
+        state.update(repr(part.shape if is_tensor else part).encode())  # type: ignore[attr-defined]
+        if isinstance(part, Tensor):
+            state.update(part.detach().float().cpu().numpy().tobytes())
+    return state.hexdigest()[:32]

@@ -1,0 +1,60 @@
+"""Turns the trained values into a file to share: named bases and metadata, but no local path."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..adapter import Adapter, Layer
+from ..gate_study import summary
+from .examples import Example, Examples
+from .gates import name_bases
+from .settings import Settings
+
+MAX_TAGS = 1000
+
+
+def with_named_bases(adapter: Adapter, grid: Tensor, probes: list[Example]) -> Adapter:
+    """The same function, with its bases ordered and named by what the gate does on `grid`."""
+    gate = adapter.gate
+    if adapter.basis_names or gate.weight is None:
+        return adapter
+    names = name_bases(gate, grid, [example.caption for example in probes])
+    order = list(names)
+    layers = {n: layer._replace(bases=layer.bases[order]) for n, layer in adapter.layers.items()}
+    gate = replace(gate, weight=gate.weight[:, order], bias=gate.bias[:, order])
+    return replace(adapter, layers=layers, gate=gate, basis_names=tuple(names.values()))
+
+
+def published(
+    adapter: Adapter,
+    grid: Tensor,
+    examples: Examples,
+    settings: Settings,
+    facts: dict[str, str],
+    output: Path,
+    dtype: torch.dtype,
+) -> Adapter:
+    """Adds what model managers read, and `facts`."""
+    pictures = {e.latent: e for e in examples.train if not e.regularising}.values()
+    tags = Counter(tag.strip() for e in pictures for tag in e.caption.split(",") if tag.strip())
+    used = {key: value for key, value in asdict(settings).items() if key != "sample_prompt"}
+    triggers = ", ".join(filter(None, (examples.trigger, *examples.basis_names)))
+    metadata = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": "stable-diffusion-xl-v1-base/sba",
+        "modelspec.implementation": "comfyui-sba",
+        "modelspec.title": output.stem,
+        "modelspec.resolution": f"{settings.resolution}x{settings.resolution}",
+        "modelspec.trigger_phrase": triggers,
+        "ss_output_name": output.stem,
+        "ss_num_train_images": str(len(pictures)),
+        "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(MAX_TAGS))}),
+        "sba.training": json.dumps(used | {"bases": adapter.num_bases}),
+    }
+    metadata = adapter.metadata | metadata | facts | summary(adapter.gate, grid)
+    layers = {n: Layer(*(t.to(dtype) for t in layer)) for n, layer in adapter.layers.items()}
+    return replace(adapter, layers=layers, metadata=metadata, name=output.name)
