@@ -1,0 +1,1 @@
+"""The ComfyUI nodes, and the only code that imports ComfyUI."""

@@ -1,0 +1,83 @@
+"""What SBA reads from the host's SDXL model: its layers, and z."""
+
+from typing import Any
+
+import comfy.model_base
+import comfy.model_management
+import comfy.model_sampling
+import torch
+from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
+from torch import Tensor
+
+from ..sba_core.adapter import Adapter, linears_of
+from ..sba_core.errors import SBAError
+from ..sba_core.gate_study import EmbedTime
+
+SIZE_FEATURES = 256  # After the pooled text, `y` holds this many for each size or score.
+
+
+def unet_of(model: Any) -> Any:
+    return getattr(model.diffusion_model, "_orig_mod", model.diffusion_model)
+
+
+def dtype_of(model: Any) -> torch.dtype:
+    return model.manual_cast_dtype or model.get_dtype()
+
+
+def pooled_width(model: Any) -> int:
+    refiner = isinstance(model, comfy.model_base.SDXLRefiner)
+    return model.adm_channels - SIZE_FEATURES * (5 if refiner else 6)
+
+
+def check_family(model: Any, sampling: Any, name: str) -> None:
+    if not isinstance(model, comfy.model_base.SDXL | comfy.model_base.SDXLRefiner):
+        raise SBAError(f"{name} needs a model of the family sdxl, not {type(model).__name__}.")
+    schedules = comfy.model_sampling
+    other_scales = schedules.ModelSamplingDiscreteEDM | schedules.StableCascadeSampling
+    if not isinstance(sampling, schedules.ModelSamplingDiscrete) or isinstance(
+        sampling, other_scales
+    ):
+        raise SBAError(
+            f"{name} needs the family sdxl, with timesteps 0 to 999. This model uses EDM or flow "
+            "sampling, as CosXL and Playground do."
+        )
+
+
+def check_fit(adapter: Adapter, model: Any, sampling: Any) -> None:
+    check_family(model, sampling, adapter.name)
+    unet = unet_of(model)
+    adapter.check_fits("sdxl", linears_of(unet), unet.model_channels * 4 + pooled_width(model))
+
+
+def embed_time(unet: Any, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
+    """By the live time MLP, which a LoRA may have patched."""
+    return unet.time_embed(timestep_embedding(timesteps.float(), unet.model_channels).to(dtype))
+
+
+def z_of_call(model: Any, timesteps: Tensor, y: Tensor) -> Tensor:
+    """On the timesteps' device. On a GPU, `y` arrives on the CPU."""
+    time = embed_time(unet_of(model), timesteps, dtype_of(model))
+    return torch.cat([time.float(), y[:, : pooled_width(model)].to(time.device).float()], 1)
+
+
+def time_embedder(patcher: Any) -> EmbedTime:
+    """For use outside a sampler. Each call loads the model, with its patches."""
+
+    def embed(timesteps: Tensor) -> Tensor:
+        comfy.model_management.load_models_gpu([patcher])
+        model = patcher.model
+        return embed_time(unet_of(model), timesteps.to(patcher.load_device), dtype_of(model))
+
+    return embed
+
+
+def encode(clip: Any, text: str, **options: Any) -> list[Any]:
+    """A CONDITIONING."""
+    return clip.encode_from_tokens_scheduled(clip.tokenize(text, **options))
+
+
+def pooled_of(conditioning: list[Any]) -> Tensor:
+    pooled = conditioning[0][1].get("pooled_output")
+    if pooled is None:
+        raise SBAError("This conditioning has no pooled text. It must come from an SDXL CLIP.")
+    return pooled[0].float().cpu()

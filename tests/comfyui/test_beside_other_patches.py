@@ -1,0 +1,172 @@
+"""The adapter stays right beside the other things that people put on a model."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from tests.adapters import assert_same_effect
+
+
+def check_beside(demo, patch, rows=lambda name, x, z: z, tolerance=2e-3, **sampling):
+    """With the patch before the Load node, and after it."""
+    adapter, patched = demo.adapter(), patch(demo.model)
+    base = demo.sample(patched, **sampling)
+    with demo.literally(adapter, rows=rows):
+        expected = demo.sample(patched, **sampling)
+    for model in (demo.load(adapter, patched), patch(demo.load(adapter))):
+        assert_same_effect(demo.sample(model, **sampling), expected, base, tolerance)
+    assert torch.equal(demo.sample(demo.model), demo.base)
+
+
+def test_a_lora_that_also_patches_the_time_mlp(demo, comfy):
+    name = demo.lora(demo.sizes | {"time_embed.2": (256, 256)}, alpha=8.0)
+    check_beside(demo, lambda m: comfy.LoraLoaderModelOnly(model=m, lora_name=name)[0])
+
+
+def test_a_bypass_lora(demo, comfy):
+    lora = demo.host("utils").load_torch_file(str(comfy.base / "models/loras" / demo.lora()))
+    check_beside(
+        demo, lambda m: demo.host("sd").load_bypass_lora_for_models(m, None, lora, 1, 0)[0]
+    )
+
+
+def test_a_hook_lora(demo, comfy):
+    (hooks,) = comfy.CreateHookLora(lora_name=demo.lora())
+    (positive,) = comfy.ConditioningSetProperties(cond_NEW=demo.text("a star"), hooks=hooks)
+    check_beside(demo, lambda m: m, positive=positive)
+
+
+def test_regional_prompts_and_prompts_of_other_lengths(demo, comfy):
+    (left,) = comfy.ConditioningSetArea(
+        conditioning=demo.text("a blue star " * 9), width=64, height=128
+    )
+    check_beside(demo, lambda m: m, positive=left + demo.text("a red heart"), side=128)
+
+
+@pytest.mark.parametrize(
+    "node", ["PerturbedAttentionGuidance", "SelfAttentionGuidance", "EasyCache"]
+)
+def test_guidance_and_caching_nodes(demo, comfy, node):
+    check_beside(demo, lambda m: getattr(comfy, node)(model=m)[0], side=128, tolerance=1e-2)
+
+
+def test_hypertile_repeats_each_row_in_place(demo, comfy):
+    counts = set()
+
+    def rows(name, x, z):
+        counts.add(len(x))
+        return z.repeat_interleave(len(x) // len(z), 0)
+
+    def tiled(model):
+        return comfy.HyperTile(model=model, tile_size=32, swap_size=1, max_depth=1)[0]
+
+    check_beside(demo, tiled, rows, side=128)
+    assert counts == {2, 8}
+
+
+def test_attention_couple_repeats_only_the_positive_rows(demo):
+    """Three regions make as many rows as two tiles would, in another order."""
+
+    def spread(t):
+        return torch.cat([t[:2], *[t[2:]] * 3])
+
+    def coupled(model):
+        model = model.clone()
+        model.set_model_attn2_patch(lambda q, k, v, _: (spread(q), spread(k), spread(v)))
+        model.set_model_attn2_output_patch(lambda out, _: torch.cat([out[:2], out[2:4] + out[6:]]))
+        return model
+
+    check_beside(demo, coupled, lambda name, x, z: spread(z) if len(x) > len(z) else z, batch=2)
+
+
+def test_patches_that_give_k_and_v_other_inputs(demo):
+    def patched(model):
+        model = model.clone()
+        model.set_model_attn1_patch(lambda q, k, v, _: (q, k.flip(1), v * 0.9))
+        model.set_model_attn2_patch(
+            lambda q, k, v, options: (q, k, v * (1 + options["block"][1] / 9))
+        )
+        return model
+
+    check_beside(demo, patched)
+
+
+def test_a_tiling_wrapper_that_changes_the_rows(demo):
+    def in_tiles(apply_model, call):
+        c = {k: torch.cat([v, v]) if torch.is_tensor(v) else v for k, v in call["c"].items()}
+        tiles = apply_model(torch.cat(call["input"].chunk(2, 3)), call["timestep"].repeat(2), **c)
+        return torch.cat(tiles.chunk(2), 3)
+
+    def tiled(model):
+        model = model.clone()
+        model.set_model_unet_function_wrapper(in_tiles)
+        return model
+
+    check_beside(demo, tiled, side=128)
+
+
+@pytest.mark.parametrize("weights", ["fp8", "low VRAM"])
+def test_weights_that_are_cast_for_each_call(demo, comfy, weights):
+    module, adapter = comfy.pack("nodes.demo"), demo.adapter()
+    config = module.DemoConfig(module.UNET_CONFIG)
+    config.set_inference_dtype(
+        torch.float8_e4m3fn if weights == "fp8" else torch.float32, torch.float32
+    )
+    inner = config.get_model({"v_pred": None})
+    inner.diffusion_model.load_state_dict(demo.model.model.diffusion_model.state_dict())
+    model = type(demo.model)(inner, demo.model.load_device, demo.model.offload_device)
+    (model,) = comfy.LoraLoaderModelOnly(model=model, lora_name=demo.lora())
+    adapted = demo.load(adapter, model)
+
+    def sample(patcher):
+        demo.host("model_management").unload_all_models()
+        if weights == "low VRAM":
+            with torch.inference_mode():
+                patcher.unpatch_model(patcher.offload_device)
+                patcher.patch_model(patcher.load_device, lowvram_model_memory=1)
+            patcher.partially_load = lambda *_, **__: (
+                0
+            )  # On a CPU the host would load it all again.
+        samples = demo.sample(patcher)
+        assert weights == "fp8" or inner.lowvram_patch_counter > 0
+        return samples
+
+    base = sample(model)
+    with demo.literally(adapter, model):
+        expected = sample(model)
+    assert_same_effect(sample(adapted), expected, base)
+
+
+def test_torch_compile_makes_one_graph_and_no_slider_recompiles(demo):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+    class Counter(CompileCounter):
+        def __call__(self, graph, inputs, **_):
+            return super().__call__(graph, inputs)
+
+    counter, compiled = Counter(), demo.model.clone()
+    set_torch_compile_wrapper(compiled, counter, {"guard_filter_fn": skip_torch_compile_dict})
+    assert_same_effect(demo.sample(compiled) + 1, demo.base + 1, demo.base)
+    graphs, adapter = counter.frame_count, demo.adapter()
+    for values in ({}, {"strength": 0.5, "basis_1": 0.0}, {"gate_override": 0.7}):
+        expected = demo.sample(demo.load(adapter, **values))
+        assert_same_effect(demo.sample(demo.load(adapter, compiled, **values)), expected, demo.base)
+    assert counter.frame_count == 2 * graphs
+    torch._dynamo.reset()
+
+
+def test_two_regions_carry_two_adapters_through_hooks(demo, comfy):
+    adapters = demo.adapter(seed=1), demo.adapter(seed=2)
+    masks = [torch.zeros(1, 64, 64), torch.zeros(1, 64, 64)]
+    masks[0][..., :32] = masks[1][..., 32:] = 1
+    text, regions = demo.text("a star"), []
+    for adapter, mask in zip(adapters, masks, strict=True):
+        (hooks,) = comfy.CreateSBAHook(adapter_name=adapter.name)
+        regions += comfy.ConditioningSetProperties(cond_NEW=text, hooks=hooks, mask=mask)[0]
+    common = demo.load(demo.adapter(seed=3))
+    once = {"steps": 1, "cfg": 1.0}
+    both, base = demo.sample(common, regions, **once), demo.sample(common, text, **once)
+    for adapter, half in zip(adapters, (slice(0, 3), slice(5, 8)), strict=True):
+        alone = demo.sample(demo.load(adapter, common), text, **once)
+        assert_same_effect(both[..., half], alone[..., half], base[..., half])
