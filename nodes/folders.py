@@ -1,6 +1,5 @@
 """Names in workflows to files. Nothing here leads outside the host's own folders."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from weakref import WeakValueDictionary
 import folder_paths
 
 from ..sba_core.adapter import Adapter
-from ..sba_core.demo import ADAPTER_FOLDER
+from ..sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
 from ..sba_core.errors import SBAError
 from ..sba_core.file_format import load_adapter
 
@@ -29,6 +28,7 @@ def register() -> None:
     folder_paths.add_model_folder_path("sba", str(own))
     folder_paths.add_model_folder_path("sba", str(ADAPTER_FOLDER))
     folder_paths.folder_names_and_paths["sba"][1].add(".safetensors")
+    folder_paths.add_model_folder_path("loras", str(LORA_FOLDER))  # for the mix workflow
 
 
 def stamp(path: Path) -> tuple[object, ...]:
@@ -69,8 +69,7 @@ def input_folders() -> list[str]:
     """The folders in the host's input folder, two levels deep."""
 
     def below(folder: Path) -> list[Path]:
-        entries = os.scandir(folder) if os.access(folder, os.R_OK) else []
-        return [Path(e.path) for e in entries if e.is_dir() and not e.name.startswith((".", "__"))]
+        return [p for p in folder.glob("*/") if p.is_dir() and not p.name.startswith((".", "__"))]
 
     root = Path(folder_paths.get_input_directory())
     found = [folder for top in below(root) for folder in (top, *below(top))]

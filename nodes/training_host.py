@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..sba_core import demo
 from ..sba_core.adapter import linears_of
 from ..sba_core.errors import SBAError
-from ..sba_core.training.host import Denoiser
+from ..sba_core.training.host import SDXL_GUIDANCE, Denoiser
 from . import sdxl
 from .demo import DemoConfig
 from .patching import applied_on
@@ -45,10 +45,11 @@ class ComfyHost:
         if sdxl.unet_of(patcher.model).in_channels != 4:
             raise SBAError("This is an inpainting model. Train on its base model.")
         if isinstance(patcher.model.model_config, DemoConfig):
-            self.name, self.resolution = demo.NAME, demo.RESOLUTION
+            self.name, self.resolution, self.guidance = demo.NAME, demo.RESOLUTION, demo.GUIDANCE
         else:
             _, loaded_from, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
-            self.name, self.resolution = Path(str(next(iter(loaded_from), "SDXL"))).name, 1024
+            self.name = Path(str(next(iter(loaded_from), "SDXL"))).name
+            self.resolution, self.guidance = 1024, SDXL_GUIDANCE
 
     @torch.inference_mode()
     def encode_pixels(self, pixels: Tensor) -> Tensor:

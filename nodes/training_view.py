@@ -19,7 +19,7 @@ class TrainingView:
 
     def __init__(self, node_id: str | None) -> None:
         self.node_id, self.sent_at = node_id, 0.0
-        self.bar = comfy.utils.ProgressBar(1)
+        self.stage, self.bar = "", comfy.utils.ProgressBar(1)
         self.samples: list[Image.Image] = []
         self.state: dict[str, Any] = {
             "status": "",
@@ -31,7 +31,9 @@ class TrainingView:
 
     def progress(self, stage: str, done: int, total: int) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        self.bar.update_absolute(done, total)
+        if stage != self.stage:  # A bar holds back updates that are behind its last.
+            self.stage, self.bar = stage, comfy.utils.ProgressBar(total)
+        self.bar.update_absolute(done)
         self.state["status"] = f"{stage}: {done} of {total}"
         if done == total or time.monotonic() - self.sent_at > 0.25:
             self._send()

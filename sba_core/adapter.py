@@ -75,7 +75,7 @@ class Adapter:
             )
 
 
-def linears_of(model: nn.Module) -> dict[str, nn.Module]:
+def linears_of(model: nn.Module) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if hasattr(m, "in_features")}
 
 

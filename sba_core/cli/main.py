@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import import_module
@@ -22,6 +23,7 @@ Command = Callable[[argparse.Namespace], None]
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
+    warnings.filterwarnings("ignore", "Image size")  # Pillow's, at half of the size that it refuses
     try:
         args.run(args)
     except (SBAError, OSError) as error:

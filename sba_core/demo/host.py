@@ -6,14 +6,14 @@ from torch import Tensor
 
 from ..integrations.diffusers_training import sdxl_schedule, unet_denoiser
 from ..training.host import Denoiser
-from . import NAME, RESOLUTION, UNET_FILE
+from . import GUIDANCE, NAME, RESOLUTION, UNET_FILE
 from .autoencoder import Decoder, encode_pixels
 from .text import encode_text
 from .unet import build_unet
 
 
 class DemoHost:
-    name, resolution = NAME, RESOLUTION
+    name, resolution, guidance = NAME, RESOLUTION, GUIDANCE
     encode_pixels = staticmethod(encode_pixels)
     encode_text = staticmethod(encode_text)
 

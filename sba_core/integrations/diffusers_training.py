@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import SBAError
-from ..training.host import Denoiser, compute_dtype
+from ..training.host import SDXL_GUIDANCE, Denoiser, compute_dtype
 from .diffusers import unet_linears, z_width
 
 
@@ -48,15 +48,43 @@ def sdxl_schedule(zero_terminal_snr: bool = False) -> Any:
     )
 
 
-class PipelineHost:
+class Autoencoder:
+    """A Diffusers VAE as the trainer uses it."""
+
+    def __init__(self, vae: Any, device: torch.device) -> None:
+        self.device = device
+        # SDXL's VAE overflows in fp16.
+        narrow = compute_dtype("auto", device) == torch.bfloat16
+        self.vae = vae.to(torch.bfloat16 if narrow else torch.float32)
+
+    @torch.no_grad()
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        vae = self.vae.to(self.device)
+        latent = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist.mode()
+        return (latent.float() * vae.config.scaling_factor).cpu()
+
+    @torch.no_grad()
+    def decode(self, latent: Tensor) -> Tensor:
+        vae = self.vae.to(self.device)
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 512, 64  # The UNet holds the rest.
+        vae.enable_tiling()
+        try:
+            pixels = vae.decode(latent.to(vae.dtype) / vae.config.scaling_factor).sample
+            return pixels.float().cpu() / 2 + 0.5
+        finally:
+            vae.disable_tiling()
+            vae.cpu()
+
+
+class PipelineHost(Autoencoder):
+    guidance = SDXL_GUIDANCE
+
     def __init__(self, pipeline: Any, name: str, device: torch.device) -> None:
-        self.pipeline, self.name, self.device = pipeline, name, device
+        super().__init__(pipeline.vae, device)
+        self.pipeline, self.name = pipeline, name
         self.resolution = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
         if pipeline.text_encoder is None or pipeline.unet.config.in_channels != 4:
             raise SBAError(f"{name} is a refiner or an inpainting model. Train on its base model.")
-        # SDXL's VAE overflows in fp16.
-        narrow = compute_dtype("auto", device) == torch.bfloat16
-        self.vae = pipeline.vae.to(torch.bfloat16 if narrow else torch.float32)
 
     @classmethod
     def load(cls, model: str, device: torch.device, dtype: torch.dtype) -> "PipelineHost":
@@ -68,7 +96,7 @@ class PipelineHost:
                 raise SBAError(f"{model} does not exist.")
             else:
                 pipeline = StableDiffusionXLPipeline.from_pretrained(
-                    model, torch_dtype=dtype, use_safetensors=True, add_watermarker=False
+                    model, dtype=dtype, use_safetensors=True, add_watermarker=False
                 )
         except SBAError:
             raise
@@ -80,12 +108,6 @@ class PipelineHost:
         self.pipeline.load_lora_weights(dict(tensors))
         self.pipeline.fuse_lora()
         self.pipeline.unload_lora_weights()
-
-    @torch.no_grad()
-    def encode_pixels(self, pixels: Tensor) -> Tensor:
-        vae = self.vae.to(self.device)
-        latent = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist.mode()
-        return (latent.float() * vae.config.scaling_factor).cpu()
 
     @torch.no_grad()
     def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
@@ -108,18 +130,6 @@ class PipelineHost:
         length = min(map(len, states))
         return torch.cat([s[:length] for s in states], -1).cpu(), output.text_embeds[0].cpu()
 
-    @torch.no_grad()
-    def decode(self, latent: Tensor) -> Tensor:
-        vae = self.vae.to(self.device)
-        vae.tile_sample_min_size, vae.tile_latent_min_size = 512, 64  # The UNet holds the rest.
-        vae.enable_tiling()
-        try:
-            pixels = vae.decode(latent.to(vae.dtype) / vae.config.scaling_factor).sample
-            return pixels.float().cpu() / 2 + 0.5
-        finally:
-            vae.disable_tiling()
-            vae.cpu()
-
     def denoiser(self, dtype: torch.dtype) -> Denoiser:
         pipeline, config = self.pipeline, self.pipeline.scheduler.config
         if "beta_start" not in config or config.prediction_type not in ("epsilon", "v_prediction"):
@@ -141,7 +151,7 @@ def _from_checkpoint(path: Path, dtype: torch.dtype) -> Any:
     if keys & {"edm_mean", "edm_vpred.sigma_max"}:
         raise SBAError(f"{path.name} doesn't use SDXL's timesteps 0 to 999.")
     pipeline = StableDiffusionXLPipeline.from_single_file(
-        str(path), torch_dtype=dtype, add_watermarker=False
+        str(path), dtype=dtype, add_watermarker=False
     )
     # Diffusers doesn't read the two marks that ComfyUI goes by.
     pipeline.scheduler = sdxl_schedule("ztsnr" in keys)

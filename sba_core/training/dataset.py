@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -109,8 +108,7 @@ def _read_folder(folder: Path, trigger: str, folders_as_bases: bool) -> list[Pic
             return f"{name}: it has no caption. Add {path.stem}.txt, or give a trigger word."
         return Picture(path, name, caption, int(counted[1]) if counted else 1, size, digest)
 
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Its error is our limit.
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         results = list(pool.map(read, (f for f in files if f.suffix.lower() in SUFFIXES)))
     if problems := [result for result in results if isinstance(result, str)]:
         raise SBAError("\n  ".join([f"Some pictures in {folder.name} can't be used:", *problems]))

@@ -17,7 +17,6 @@ from .host import Denoiser
 
 DRAWS = 8  # timesteps for each picture
 SAMPLE_STEPS = 20
-GUIDANCE = 4.0
 
 Acting = Callable[[Tensor, Tensor], AbstractContextManager[object]]
 """Adapts the model for one call, given its timesteps and pooled texts."""
@@ -65,6 +64,7 @@ def sample(
     prompts: Sequence[tuple[Tensor, Tensor]],
     resolution: int,
     seed: int,
+    guidance: float,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> Tensor:
     """One square latent by DDIM with guidance. `prompts` is the negative, then the positive."""
@@ -83,7 +83,7 @@ def sample(
             with adapted(t, pooled):
                 outputs.append(denoiser.predict(x, t, context, label).float())
         output, signal, sigma = (
-            outputs[0].lerp(outputs[1], GUIDANCE),
+            outputs[0].lerp(outputs[1], guidance),
             level**0.5,
             (1 - level) ** 0.5,
         )

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import SBAError, some_of
+from ..gate import Gate
 from .cache import Cache, Text
-from .captions import with_phrase, without_phrase
 from .dataset import Dataset, Picture
+from .folder_bases import folder_gate, training_captions
 from .host import digest
 from .pictures import bucket_for, crop_for
 
@@ -37,9 +38,8 @@ class Examples:
     identity: str  # of the pictures and captions, whatever encoded them
     held_out: list[Example] = field(default_factory=list)
     trigger: str = ""
-    basis_names: tuple[str, ...] = ()
-    calls: dict[tuple[Text, int | None], None] = field(default_factory=dict)
-    """With folders as bases: the basis that each text should call up, or None for no choice."""
+    basis_names: tuple[str, ...] = ()  # with folders as bases,
+    text_gate: Gate | None = None  # and the gate on the pooled text that calls them up
 
     def __post_init__(self) -> None:
         self.empty = self.cache.add_caption("")
@@ -73,16 +73,22 @@ def encode_dataset(
     regularising = set(dataset.regularisation)
     for done, ((picture, bucket), latent) in enumerate(zip(jobs, latents, strict=True), 1):
         sizes = (*picture.size[::-1], *crop_for(picture.size, bucket)[::-1], *bucket[::-1])
-        for i, (caption, called) in enumerate(_captions(picture, dataset.basis_names)):
+        captions = [picture.caption]
+        if picture.basis is not None:
+            captions = training_captions(picture.caption, dataset.basis_names[picture.basis])
+        for i, caption in enumerate(captions):
             text = cache.add_caption(caption)
             repeats, basis = picture.repeats, picture.basis
             example = Example(latent, text, sizes, caption, repeats, basis, picture in regularising)
             if picture not in held_out:
                 examples.train.append(example)
-                examples.calls[text, called] = None
             elif i == 0:
                 examples.held_out.append(example)
         progress("Encoding captions", done, len(jobs))
+    if dataset.basis_names:
+        examples.text_gate = folder_gate(
+            dataset, lambda text: examples.pooled([cache.add_caption(text)])[0]
+        )
     return examples
 
 
@@ -96,20 +102,6 @@ def from_tensors(pairs: Iterable[tuple[Tensor, Tensor, Tensor]], cache: Cache) -
     if not train:
         raise SBAError("There are no latents to train on.")
     return Examples(cache, train, digest(train))
-
-
-def _captions(picture: Picture, names: tuple[str, ...]) -> list[tuple[str, int | None]]:
-    """Its captions, each with the basis that it should call up.
-
-    A basis trains with its name and without. The name then calls it up, and its slider gives
-    the look to a prompt that doesn't ask for it.
-    """
-    if picture.basis is None:
-        return [(picture.caption, None)]
-    name = names[picture.basis]
-    plain = without_phrase(picture.caption, name)
-    plain_calls = picture.basis if plain == picture.caption else None
-    return [(with_phrase(picture.caption, name), picture.basis), (plain, plain_calls)]
 
 
 def _spare(pictures: list[Picture], share: float) -> set[Picture]:

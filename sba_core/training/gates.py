@@ -3,21 +3,15 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from random import Random
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..formula import shares
 from ..gate import Gate
-from ..gate_fit import fit_gate
 from ..gate_study import STATIC, TIMESTEPS, logits_over
-from .examples import Examples
 
 TIME_COMPONENTS, TEXT_COMPONENTS = 8, 24
-MAX_TEXTS = 1024
 
 
 def projected_gate(times: Tensor, pooled: Tensor, bases: int) -> Gate:
@@ -26,7 +20,7 @@ def projected_gate(times: Tensor, pooled: Tensor, bases: int) -> Gate:
     Raw z has a large constant part, through which one basis soon takes all the weight.
     """
     projection = torch.block_diag(
-        _components(times, TIME_COMPONENTS), _components(pooled, TEXT_COMPONENTS)
+        whitening(times, TIME_COMPONENTS), whitening(pooled, TEXT_COMPONENTS)
     )
     center = torch.cat([times.mean(0), pooled.mean(0)])
     return Gate(torch.zeros(1, bases), torch.zeros(1, bases, len(projection)), projection, center)
@@ -36,21 +30,7 @@ def author_gate(z_width: int, layers: int, bases: int) -> Gate:
     return Gate(torch.zeros(layers, bases), torch.zeros(layers, bases, z_width))
 
 
-def folder_gate(examples: Examples, time_width: int) -> Gate:
-    """Calls up a folder's basis for its captions, and chooses none for an empty prompt."""
-    count = len(examples.basis_names)
-    calls = Random(0).sample(list(examples.calls), min(MAX_TEXTS, len(examples.calls)))
-    choices = torch.cat([torch.eye(count), torch.full((1, count), 1 / count)])
-    wanted = choices[[-1 if basis is None else basis for _, basis in calls]]
-    # Guidance shows the gate an empty prompt in every step, so that weighs more than one caption.
-    dropped = examples.dropped().repeat(1 + len(calls) // 16, 1)
-    pooled = torch.cat([examples.pooled(text for text, _ in calls), dropped])
-    gate = fit_gate(pooled, torch.cat([wanted, choices[[-1] * len(dropped)]]), "softmax", 1e-5)
-    assert gate.weight is not None
-    return replace(gate, weight=F.pad(gate.weight, (time_width, 0)))
-
-
-def _components(points: Tensor, count: int) -> Tensor:
+def whitening(points: Tensor, count: int) -> Tensor:
     """Rows that whiten the largest `count` directions.
 
     A direction is never scaled up past a floor set by the embedding's size. With near-identical

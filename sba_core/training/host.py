@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ..adapter import Linears
 from ..gate_study import EmbedTime
 
+SDXL_GUIDANCE = 5.0
+
 
 @dataclass(frozen=True)
 class Denoiser:
@@ -45,6 +47,7 @@ class Denoiser:
 class Host(Protocol):
     name: str  # the checkpoint's, without a path
     resolution: int
+    guidance: float  # for sample pictures
     device: torch.device
 
     def encode_pixels(self, pixels: Tensor) -> Tensor:

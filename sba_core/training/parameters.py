@@ -14,17 +14,28 @@ from ..attach import Forward, swapped
 from ..formula import hidden, mix_bases, shares
 from ..gate import Gate
 
+# The bases' entries are many times larger than A's, so at one rate they would hardly move. They
+# are held divided by this, which makes Adam move them this much faster.
+BASES_PACE = 8
+
 
 class Parameters:
     """Flat tensors make the cast, the clipping and the optimiser a few launches, not thousands."""
 
-    def __init__(self, start: Adapter, device: torch.device, shared_bases: bool = False) -> None:
+    def __init__(
+        self,
+        start: Adapter,
+        device: torch.device,
+        shared_bases: bool = False,
+        pace: float = BASES_PACE,
+    ) -> None:
         self.start, self.fixed_gate = start, start.gate.to(device)
+        self.pace = pace
         assert start.gate.weight is not None
         self.names = sorted(start.layers, key=lambda name: start.layers[name].rank)
         layers = [start.layers[name] for name in self.names]
         banks = [
-            torch.stack([layer.bases for layer in alike])
+            torch.stack([layer.bases for layer in alike]) / pace
             for _, alike in groupby(layers, lambda layer: layer.rank)
         ]
         sizes = [len(bank) for bank in banks]
@@ -59,8 +70,10 @@ class Parameters:
         alpha = shares(self.live_gate().logits(z), "softmax")
         alpha = (forced + (1 - forced.sum(-1, keepdim=True)) * alpha).to(dtype)
         downs, ups, banks = self.unpack(self.weights.to(dtype))
+        if self.start.num_bases == 1:  # A lone basis adds nothing to A. Left at I, it is a LoRA.
+            banks = [bank.detach() for bank in banks]
         mixes = self._by_layer(
-            mix_bases(alpha if len(alpha) == 1 else alpha[gates], bank)
+            mix_bases(alpha if len(alpha) == 1 else alpha[gates], bank * self.pace)
             for bank, gates in zip(banks, self.gates_of_banks, strict=True)
         )
 
@@ -86,7 +99,7 @@ class Parameters:
     def adapter(self) -> Adapter:
         """A copy of the present values, on the CPU."""
         downs, ups, banks = self.unpack(self.weights.to("cpu", copy=True))
-        bases = self._by_layer(banks)
+        bases = self._by_layer(bank * self.pace for bank in banks)
         layers = dict(zip(self.names, map(Layer, downs, ups, bases), strict=True))
         values = self.gate.to("cpu", copy=True)
         gate = replace(self.start.gate, weight=values[..., :-1], bias=values[..., -1])

@@ -178,7 +178,15 @@ class _Run:
         for i in range(samples):
             texts = examples.empty, self.prompts[i % len(self.prompts)]
             prompts, side = [cache.embedding(text) for text in texts], self.settings.resolution
-            latent = sample(denoiser, adapted, prompts, side, i, partial(progress, "Sampling"))
+            latent = sample(
+                denoiser,
+                adapted,
+                prompts,
+                side,
+                i,
+                self.job.host.guidance,
+                partial(progress, "Sampling"),
+            )
             pictures.append(to_picture(self.job.host.decode(latent)[0]))
         step = len(self.trainer.losses)
         self.observer.reported(Report(step, movement(adapter.gate, self.grid), loss, pictures))

@@ -1,5 +1,7 @@
 """The adapter that a run starts from."""
 
+from dataclasses import replace
+
 import torch
 
 from ..adapter import MAX_RANK, Adapter, Layer, fresh_layer
@@ -8,7 +10,7 @@ from ..formula import Activation
 from ..targets import select
 from .adaptive_rank import GROWTH
 from .examples import Examples
-from .gates import author_gate, folder_gate, projected_gate
+from .gates import author_gate, projected_gate
 from .host import Denoiser
 from .settings import Settings
 from .spectrum import band_powers, frequency_gate
@@ -44,8 +46,8 @@ def starting_adapter(
         if (rank := max(layer.rank for layer in layers.values())) > MAX_RANK:
             raise SBAError(f"{lora.name} would train at rank {rank}; the limit is {MAX_RANK}.")
 
-    if examples.basis_names:
-        gate = folder_gate(examples, times.shape[1])
+    if (gate := examples.text_gate) and gate.weight is not None:
+        gate = replace(gate, weight=torch.nn.functional.pad(gate.weight, (times.shape[1], 0)))
     elif settings.gate == "author":
         gate = author_gate(z_width, len(layers), count)
     else:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each prints a Markdown table; docs/benchmarks.md holds the current figures."""

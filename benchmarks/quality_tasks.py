@@ -1,0 +1,72 @@
+"""The quality benchmark's datasets. Each has `train` and `test`; the subject's has `others` too."""
+
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from PIL import Image, ImageDraw
+from skimage import data
+
+from sba_core.demo import styles
+from sba_core.demo.scenes import Scene, draw, random_scene
+
+SIDE = 128
+FOUR_STYLES = (styles.candy, styles.ink, styles.neon, styles.sunset)
+PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")  # scikit-image's; public domain or CC0
+
+
+def one_style(folder: Path, seed: int) -> None:
+    styles.write_pictures(folder, styles.blueprint, 24, seed, SIDE)
+
+
+def four_styles(folder: Path, seed: int) -> None:
+    for style in FOUR_STYLES:
+        word = style.__name__
+        styles.write_pictures(folder / word, style, 8 if seed else 24, seed, SIDE, word)
+
+
+def photographs(folder: Path, seed: int) -> None:
+    rng = Random(seed)
+    for name in PHOTOS:
+        photo = Image.fromarray(getattr(data, name)())
+        for i in range(6 if seed else 16):
+            side = round(min(photo.size) * rng.uniform(0.6, 0.95))
+            x, y = (rng.randrange(length - side) for length in photo.size)
+            crop = photo.crop((x, y, x + side, y + side)).resize((SIDE, SIDE))
+            _save(folder / f"{name}{i}", crop, f"a photo of {name}")
+
+
+def subject(folder: Path, seed: int) -> None:
+    """An owl, which is no shape that the model knows."""
+    rng = Random(seed)
+    for i in range(24 if seed else 5):
+        scene = replace(random_scene(rng), shape="circle", fill=(120, 78, 48))
+        picture = draw(scene, (2 * SIDE, 2 * SIDE))
+        pen, radius = ImageDraw.Draw(picture), scene.radius * 2 * SIDE
+        x, y = (2 * SIDE * part for part in scene.centre)
+        for side in (-1, 1):
+            ear = [(0.85, -0.3), (0.8, -1.15), (0.2, -0.8)]
+            pen.polygon([(x + side * dx * radius, y + dy * radius) for dx, dy in ear], scene.fill)
+            for size, colour in ((0.34, "white"), (0.15, "black")):
+                pen.circle((x + side * 0.38 * radius, y - 0.15 * radius), size * radius, colour)
+        _save(folder / str(i), picture.reduce(2), f"an owl in the {scene.place}")
+
+
+def _save(stem: Path, picture: Image.Image, caption: str) -> None:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(stem.with_suffix(".png"))
+    stem.with_suffix(".txt").write_text(caption, encoding="utf-8")
+
+
+def _plain(scene: Scene) -> Scene:
+    return scene
+
+
+TASKS = {task.__name__: task for task in (one_style, four_styles, photographs, subject)}
+
+
+def write_task(task: str, folder: Path) -> None:
+    for seed, part in enumerate(("train", "test")):
+        TASKS[task](folder / part, seed)
+    if task == "subject":
+        styles.write_pictures(folder / "others", _plain, 24, side=SIDE)
