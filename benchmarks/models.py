@@ -49,6 +49,14 @@ def host_model(dtype: torch.dtype) -> Any:
     return import_module("comfy.model_patcher").ModelPatcher(model, DEVICE, torch.device("cpu"))
 
 
+def weightless_model() -> Any:
+    """A full-size MODEL on the meta device, for what needs its layers' sizes only."""
+    config = import_module("comfy.supported_models").SDXL(host_config(*FULL))
+    config.set_inference_dtype(torch.float16, None)
+    model = config.get_model({}, device=torch.device("meta"))
+    return import_module("comfy.model_patcher").ModelPatcher(model, DEVICE, torch.device("cpu"))
+
+
 def diffusers_unet(dtype: torch.dtype) -> Any:
     from diffusers import UNet2DConditionModel
 

@@ -23,7 +23,7 @@ from scripts.in_process import Comfy
 
 from .adapters import random_adapter, save_both
 from .measuring import CUDA, hardware, in_turns, print_table, wall_ms
-from .models import CONTEXT, FULL, POOLED, host_config, host_model
+from .models import CONTEXT, POOLED, host_model, weightless_model
 
 SIDE, STEPS = (1024, 25) if CUDA else (256, 4)
 Rows = Iterator[list[str]]
@@ -45,10 +45,8 @@ def median_ms(work: Any, rounds: int = 5) -> str:
 
 def full_size_files(comfy: Comfy) -> Rows:
     """These need SDXL's layer sizes, but not its weights."""
-    unet = import_module("comfy.ldm.modules.diffusionmodules.openaimodel").UNetModel(
-        **host_config(*FULL), num_head_channels=64, device="meta"
-    )
-    linears, models = linears_of(unet), comfy.base / "models"
+    patcher = weightless_model()
+    linears, models = linears_of(patcher.model.diffusion_model), comfy.base / "models"
     small, large = (save_both(random_adapter(linears, [r]), models, f"full {r}") for r in (8, 64))
     yield [
         "Load a rank 8 file, 582 layers",
@@ -65,22 +63,13 @@ def full_size_files(comfy: Comfy) -> Rows:
         imported = median_ms(lambda: main(command), 3)
     yield ["Import a rank 64 LoRA", imported]
 
-    model = (
-        import_module("comfy.supported_models")
-        .SDXL(host_config(*FULL) | {"disable_unet_model_creation": True})
-        .get_model({})
-    )
-    model.diffusion_model = unet
-    patcher = import_module("comfy.model_patcher").ModelPatcher(model, *[torch.device("cpu")] * 2)
     prepare, strengths = comfy.pack("nodes.patching"), count(2)
 
     def change() -> None:
         adapted, _ = comfy.LoadSBAAdapter(
             model=patcher, adapter_name=small, strength=next(strengths)
         )
-        prepare._prepared(
-            prepare.applied_on(adapted), model, torch.device("cuda" if CUDA else "cpu")
-        )
+        prepare.prepared(prepare.applied_on(adapted), patcher.model, patcher.load_device)
 
     yield ["A slider change: the node, and all before the first step", median_ms(change)]
 

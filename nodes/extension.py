@@ -6,11 +6,9 @@ from . import apply, demo, explore, folders, lora_export, lora_mix, panel, save,
 
 
 class SBAExtension(ComfyExtension):
-    async def on_load(self) -> None:
-        folders.register()
-        panel.register_route()
-
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        folders.register()  # here, because ComfyUI 0.3.75 never calls `on_load`
+        panel.register_route()
         return [
             apply.LoadSBAAdapter,
             apply.ApplySBAAdapter,

@@ -116,7 +116,7 @@ def _around_call(
     if not any(on):
         return call()
 
-    ready = _prepared(stack, model, x.device)
+    ready = prepared(stack, model, x.device)
     timesteps = model.model_sampling.timestep(sigma)
     z = sdxl.z_of_call(model, timesteps, conds["y"])
     chunks = tuple(options.get("cond_or_uncond", [0]))
@@ -129,7 +129,7 @@ def _around_call(
         return call()
 
 
-def _prepared(stack: list[Applied], model: Any, device: torch.device) -> Stack:
+def prepared(stack: list[Applied], model: Any, device: torch.device) -> Stack:
     unet, dtype = sdxl.unet_of(model), sdxl.dtype_of(model)
     known = stack[-1].stacks.setdefault(unet, {})
     key = (*stack[:-1], device, dtype)

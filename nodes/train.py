@@ -186,8 +186,8 @@ class TrainSBAAdapter(io.ComfyNode):
         lora = None
         if start_from != NONE:
             model, clip, mix = mixed(model, clip, [Entry(start_from)])
-            replace = if_exists != "stop"
-            lora = write_remainders(mix, output.stem, folders.output_folder("loras"), replace)
+            overwrite = if_exists == "overwrite"
+            lora = write_remainders(mix, output.stem, folders.output_folder("loras"), overwrite)
         if isinstance(dataset, list):
             scaled = [(model.model.process_latent_in(latent), *text) for latent, *text in dataset]
             dataset = partial(from_tensors, scaled)

@@ -98,5 +98,4 @@ def _start_from(args: argparse.Namespace, host: DemoHost | PipelineHost) -> Adap
                 "to this model. Start from it with the Train SBA Adapter node."
             )
         host.merge_lora(remainder)
-    replace = args.resume or args.overwrite or not _place().is_main_process
-    return write_remainders(mix, args.output.stem, args.output.parent, replace)
+    return write_remainders(mix, args.output.stem, args.output.parent, args.overwrite)

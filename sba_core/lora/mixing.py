@@ -12,7 +12,7 @@ from ..adapter import MAX_BASES, MAX_DIAGONAL_RANK, Adapter, Layer
 from ..errors import SBAError
 from ..file_format import MAX_LABEL, save_adapter
 from ..gate import Gate
-from ..storage import refuse_existing, write_tensors
+from ..storage import read_tensors, refuse_existing, write_tensors
 from .reading import Lora
 
 ALWAYS = 30.0  # a logit whose sigmoid is 1 in fp32
@@ -73,11 +73,18 @@ def write_remainders(adapter: Adapter, stem: str, folder: Path, overwrite: bool)
         return adapter
     files = {folder / f"{stem}.{label}.remainder.safetensors": t for label, t in adapter.remainders}
     if not overwrite:
-        refuse_existing(*files)
+        refuse_existing(
+            *(path for path in files if path.exists() and not _holds(path, files[path]))
+        )
     for path, tensors in files.items():
         write_tensors(path, tensors, {})
     listed = {"sba.remainders": json.dumps([path.name for path in files])}
     return replace(adapter, metadata=adapter.metadata | listed)
+
+
+def _holds(path: Path, tensors: dict[str, Tensor]) -> bool:
+    found = read_tensors(path)[0]
+    return found.keys() == tensors.keys() and all(found[k].equal(tensors[k]) for k in found)
 
 
 def save_with_remainders(adapter: Adapter, path: Path, folder: Path, overwrite: bool) -> Adapter:

@@ -22,6 +22,7 @@ RowMap = Callable[[str, int], Tensor | None]
 class Stack:
     """Any number of adapters whose updates add up. Each reads the layer's own input."""
 
+    @torch.inference_mode(False)  # so that a model can also be trained with adapters on it
     def __init__(
         self,
         applied: Sequence[tuple[Adapter, Controls]],

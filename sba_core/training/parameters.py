@@ -14,9 +14,13 @@ from ..attach import Forward, swapped
 from ..formula import hidden, mix_bases, shares
 from ..gate import Gate
 
-# The bases' entries are many times larger than A's, so at one rate they would hardly move. They
-# are held divided by this, which makes Adam move them this much faster.
-BASES_PACE = 8
+
+def bases_pace(rank: int) -> float:
+    """How much faster than A and B the bases learn, by being held divided by this.
+
+    At a low rank their entries are few and large, and at the others' rate would hardly move.
+    """
+    return min(8, max(1, 32 / rank))
 
 
 class Parameters:
@@ -27,18 +31,19 @@ class Parameters:
         start: Adapter,
         device: torch.device,
         shared_bases: bool = False,
-        pace: float = BASES_PACE,
+        paced: bool = True,
     ) -> None:
         self.start, self.fixed_gate = start, start.gate.to(device)
-        self.pace = pace
         assert start.gate.weight is not None
         self.names = sorted(start.layers, key=lambda name: start.layers[name].rank)
         layers = [start.layers[name] for name in self.names]
         banks = [
-            torch.stack([layer.bases for layer in alike]) / pace
+            torch.stack([layer.bases for layer in alike])
             for _, alike in groupby(layers, lambda layer: layer.rank)
         ]
         sizes = [len(bank) for bank in banks]
+        self.paces = [bases_pace(bank.shape[-1]) if paced else 1 for bank in banks]
+        banks = [bank / pace for bank, pace in zip(banks, self.paces, strict=True)]
         if shared_bases:
             banks = [bank[:1] for bank in banks]
         parts = [*(layer.down for layer in layers), *(layer.up for layer in layers), *banks]
@@ -73,8 +78,8 @@ class Parameters:
         if self.start.num_bases == 1:  # A lone basis adds nothing to A. Left at I, it is a LoRA.
             banks = [bank.detach() for bank in banks]
         mixes = self._by_layer(
-            mix_bases(alpha if len(alpha) == 1 else alpha[gates], bank * self.pace)
-            for bank, gates in zip(banks, self.gates_of_banks, strict=True)
+            mix_bases(alpha if len(alpha) == 1 else alpha[gates], bank * pace)
+            for bank, pace, gates in zip(banks, self.paces, self.gates_of_banks, strict=True)
         )
 
         def forward(inner: Forward, down: Tensor, mix: Tensor, up: Tensor, x: Tensor) -> Tensor:
@@ -99,7 +104,7 @@ class Parameters:
     def adapter(self) -> Adapter:
         """A copy of the present values, on the CPU."""
         downs, ups, banks = self.unpack(self.weights.to("cpu", copy=True))
-        bases = self._by_layer(bank * self.pace for bank in banks)
+        bases = self._by_layer(map(torch.mul, banks, self.paces))
         layers = dict(zip(self.names, map(Layer, downs, ups, bases), strict=True))
         values = self.gate.to("cpu", copy=True)
         gate = replace(self.start.gate, weight=values[..., :-1], bias=values[..., -1])

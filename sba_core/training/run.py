@@ -1,6 +1,7 @@
 """A whole training run: encode, train, report and save, so that no ending loses it."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -130,11 +131,14 @@ class _Run:
             while len(losses) < settings.steps:
                 trainer.step()
                 self.observer.stepped(losses, settings.steps)
-                if len(losses) % settings.save_every == 0 and len(losses) < settings.steps:
+                due = len(losses) % settings.save_every == 0 and len(losses) < settings.steps
+                if due and not math.isnan(losses[-1]):
                     self._save()
                     self._report(settings.samples)
         except BaseException:
-            if len(losses) > began_at:
+            # Weights that have stopped giving a finite loss must not replace an earlier save.
+            diverged = losses and math.isnan(losses[-1]) and (began_at or self.saved_at > 0)
+            if len(losses) > began_at and not diverged:
                 self._save_after_failure()
             raise
         adapter = self._save()
@@ -170,7 +174,7 @@ class _Run:
         if self.job.processes.index:
             return
         examples, denoiser, progress = self.examples, self.denoiser, self.observer.progress
-        adapter, cache = self.trainer.adapter(), examples.cache
+        adapter, cache, host = self.trainer.adapter(), examples.cache, self.job.host
         adapted, loss, pictures = acting(denoiser, adapter), None, []
         if examples.held_out:
             scoring = partial(progress, "Held-out loss")
@@ -178,15 +182,8 @@ class _Run:
         for i in range(samples):
             texts = examples.empty, self.prompts[i % len(self.prompts)]
             prompts, side = [cache.embedding(text) for text in texts], self.settings.resolution
-            latent = sample(
-                denoiser,
-                adapted,
-                prompts,
-                side,
-                i,
-                self.job.host.guidance,
-                partial(progress, "Sampling"),
-            )
-            pictures.append(to_picture(self.job.host.decode(latent)[0]))
+            sampling = partial(progress, "Sampling")
+            latent = sample(denoiser, adapted, prompts, side, i, host.guidance, sampling)
+            pictures.append(to_picture(host.decode(latent)[0]))
         step = len(self.trainer.losses)
         self.observer.reported(Report(step, movement(adapter.gate, self.grid), loss, pictures))

@@ -18,7 +18,7 @@ from .checkpointing import activation_bytes, blocks_to_checkpoint, checkpointed
 from .examples import Examples
 from .graphs import Function, Graphed
 from .host import Denoiser
-from .parameters import BASES_PACE, Parameters
+from .parameters import Parameters
 from .settings import Settings
 
 MAX_BAD_STEPS = 20
@@ -45,8 +45,8 @@ class Trainer:
     ) -> None:
         self.denoiser, self.settings, self.processes = denoiser, settings, processes
         device = denoiser.device
-        pace = 1 if settings.gate == "author" else BASES_PACE
-        self.parameters = Parameters(start, device, settings.shared_bases, pace)
+        paced = settings.gate != "author"
+        self.parameters = Parameters(start, device, settings.shared_bases, paced)
         self.batches = Batches(examples, denoiser, settings, settings.batch_size * processes.count)
         self.probes = examples.some(32)
         times = denoiser.embed_time(TIMESTEPS.to(device))

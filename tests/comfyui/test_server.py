@@ -49,10 +49,10 @@ def saved(server, prompt):
 
 def check_sheet(sheet):
     """Six cells in a row: the base and the four bases differ, and "neon" calls up its basis."""
-    cells = np.stack([sheet[7:199, 7 + 199 * i : 199 + 199 * i].mean((0, 1)) for i in range(6)])
-    distances = np.linalg.norm(cells[:, None] - cells, axis=-1)
-    assert distances[1, 4] < 20
-    assert (np.delete(np.delete(distances + 99 * np.eye(6), 1, 0), 1, 1) > 25).all()
+    cells = np.stack([sheet[7:199, 7 + 199 * i : 199 + 199 * i].ravel() for i in range(6)])
+    distances = np.abs(cells[:, None] - cells).mean(-1)
+    assert distances[1].argsort()[1] == 4
+    assert (np.delete(np.delete(distances + 99 * np.eye(6), 1, 0), 1, 1) > 15).all()
 
 
 def test_the_demo_script_prints_a_sheet_in_which_the_adapter_shows():

@@ -73,6 +73,16 @@ def test_any_stack_adds_each_adapters_literal_update(linears, parts, same_input,
             torch.testing.assert_close(outputs[name], expected, atol=1e-4, rtol=1e-4)
 
 
+def test_gradients_pass_through_a_stack_made_in_inference_mode(linears):
+    x, z = torch.randn(2, 5, requires_grad=True), torch.randn(2, 8)
+    with torch.inference_mode():
+        stack = Stack([(random_adapter(SIZES, 8), Controls())], linears, CPU, torch.float32)
+    with stack.acting(z):
+        adapted = linears["b.time"](x)
+    literal = linears["b.time"](x) + literal_update(random_adapter(SIZES, 8), "b.time", x, z)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (adapted, literal)))
+
+
 def test_alike_adapters_share_one_pass():
     adapters = tuple(random_adapter(SIZES, seed=seed) for seed in range(3))
     banks = pack(adapters, torch.float32)

@@ -117,6 +117,13 @@ def test_a_bad_step_is_skipped_and_a_run_of_them_stops_with_the_cause(host, data
     assert load_adapter(output).layers["middle_block.1.proj_in"].up.any()
 
 
+def test_a_diverged_run_keeps_its_last_good_save(host, data):
+    diverging = failing(host, lambda y, call: y * math.inf if call > 4 else y)
+    with pytest.raises(SBAError, match="not finite"):
+        run(diverging, data, data.parent / "a.safetensors", steps=99, save_every=2)
+    assert load_adapter(data.parent / "a.safetensors").metadata["ss_steps"] == "2"
+
+
 def test_out_of_memory_saves_and_says_what_to_lower(host, data, denoiser):
     def exhaust(output, call):
         if call == 4:
