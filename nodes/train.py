@@ -1,5 +1,6 @@
 """Nodes that train an adapter."""
 
+import gc
 from dataclasses import Field, fields
 from functools import partial
 from pathlib import Path
@@ -199,6 +200,7 @@ class TrainSBAAdapter(io.ComfyNode):
             with torch.inference_mode(False):
                 adapter, losses = run.train(job, view)
         finally:
+            gc.collect()  # The trainer is a cycle that holds a UNet, and a sampler may be next.
             comfy.model_management.soft_empty_cache()
 
         view.show_losses(losses, chosen.steps)

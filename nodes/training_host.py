@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.lora
 import comfy.model_management
+import comfy.model_patcher
 import comfy.model_sampling
 import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock, attention_pytorch
@@ -41,6 +42,10 @@ class ComfyHost:
             raise SBAError(
                 "Training would not see the SBA adapter or bypass LoRA on this model. Connect the "
                 "model from before it. An ordinary Load LoRA is fine."
+            )
+        if len(self.sampling.sigmas) != 1000:
+            raise SBAError(
+                "Training needs all 1,000 timesteps. Take the model from before LCM sampling."
             )
         if sdxl.unet_of(patcher.model).in_channels != 4:
             raise SBAError("This is an inpainting model. Train on its base model.")
@@ -79,8 +84,7 @@ class ComfyHost:
         model = self.patcher.model
         config = model.model_config.unet_config | {"dtype": dtype}
         unet = UNetModel(**config, device="meta", operations=PLAIN_LAYERS)
-        patches = self.patcher.get_key_patches(PREFIX)
-        weights = {key: self._merged(PREFIX + key, patches).to(dtype) for key in unet.state_dict()}
+        weights = {key: self._merged(PREFIX + key).to(dtype) for key in unet.state_dict()}
         unet.load_state_dict(weights, assign=True)
         unet.requires_grad_(False).eval()
 
@@ -109,10 +113,17 @@ class ComfyHost:
             v_prediction=isinstance(self.sampling, comfy.model_sampling.V_PREDICTION),
         )
 
-    def _merged(self, key: str, patches: dict[str, list[Any]]) -> Tensor:
-        """One weight in fp32, dequantised and with its LoRAs."""
-        (stored, convert), *loras = patches[key]
+    def _merged(self, key: str) -> Tensor:
+        """One weight in fp32, dequantised and with its LoRAs. The model must be unloaded.
+
+        The patcher's own `get_key_patches` fails on quantised layers.
+        """
+        stored, _, dequantise = comfy.model_patcher.get_key_weight(self.patcher.model, key)
+        if key in self.patcher.backup:
+            stored = self.patcher.backup[key].weight
         with torch.inference_mode():
-            weight = convert(stored.to(self.device, torch.float32, copy=True), inplace=True)
-            weight = comfy.lora.calculate_weight(loras, weight, key)
+            weight = stored.to(self.device, torch.float32, copy=True)
+            if dequantise:
+                weight = dequantise(weight, inplace=True)
+            weight = comfy.lora.calculate_weight(self.patcher.patches.get(key, []), weight, key)
         return weight.clone()

@@ -50,6 +50,7 @@ class TrainingView:
             self.state["gate"] = report.movement.verdict
         if report.samples:
             self.samples = report.samples
+        if report.samples and report.step < self.state["total"]:  # The last go out as a result.
             self.bar.update_absolute(self.bar.current, preview=("JPEG", report.samples[0], 512))
         self._send()
 

@@ -10,6 +10,7 @@ from sba_core.adapter import linears_of
 from sba_core.file_format import save_adapter
 from tests.adapters import literally, random_adapter, sizes_of, write_lora
 
+FP8 = torch.float8_e4m3fn
 PROMPT = "a red heart in the meadow"
 
 
@@ -38,6 +39,23 @@ class DemoGraph:
     def load(self, adapter, model=None, **values):
         name = getattr(adapter, "name", adapter)
         return self.comfy.LoadSBAAdapter(model=model or self.model, adapter_name=name, **values)[0]
+
+    def stored_as(self, form):
+        """A second copy of the model: in fp32, in fp8, or quantised with scales."""
+        module = self.comfy.pack("nodes.demo")
+        config = module.DemoConfig(module.UNET_CONFIG)
+        config.set_inference_dtype(FP8 if form == "fp8" else torch.float32, torch.float32)
+        weights = dict(self.model.model.diffusion_model.state_dict())
+        if form == "quantised":
+            config.quant_config = {"mixed_ops": True}
+            mark = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+            for name in self.sizes:
+                scale = weights[f"{name}.weight"].abs().max() / 400
+                weights[f"{name}.weight"] = (weights[f"{name}.weight"] / scale).to(FP8)
+                weights |= {f"{name}.weight_scale": scale, f"{name}.comfy_quant": mark}
+        inner = config.get_model({"v_pred": None})
+        inner.diffusion_model.load_state_dict(weights)
+        return type(self.model)(inner, self.model.load_device, self.model.offload_device)
 
     def sample(self, model, positive=None, negative=None, side=64, batch=1, **settings):
         (latent,) = self.comfy.EmptyLatentImage(width=side, height=side, batch_size=batch)

@@ -55,6 +55,8 @@ def read_lora(path: Path, resnets_per_level: int | None = None) -> Lora:
     if path.suffix.lower() not in (".safetensors", ".sft"):
         raise SBAError(f"{path.name} is not a .safetensors file, and pickles are never opened.")
     tensors, metadata = read_tensors(path)
+    # OneTrainer bundles textual inversions, which are no part of the LoRA. They go on unread.
+    bundled = {key: tensors.pop(key) for key in list(tensors) if key.startswith("bundle_emb.")}
     _check_kind(path.name, tensors)
     tensors = {re.sub(r"^base_model\.model\.", "unet.", k): v for k, v in tensors.items()}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
@@ -86,7 +88,7 @@ def read_lora(path: Path, resnets_per_level: int | None = None) -> Lora:
                 del tensors[key]
         elif "alpha" not in keys and scale != 1:  # The remainder's file has no PEFT settings.
             tensors[keys["up"]] = up * scale
-    return Lora(path.name, layers, tensors)
+    return Lora(path.name, layers, tensors | bundled)
 
 
 def _check_kind(name: str, tensors: dict[str, Tensor]) -> None:

@@ -42,12 +42,12 @@ class Graphed:
         graph.replay()
 
     def _capture(self, static: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            self.function(static)  # Libraries choose algorithms and workspaces at the first call.
-        torch.cuda.current_stream().wait_stream(self.stream)
         graph = torch.cuda.CUDAGraph()
-        # A server's other threads ask CUDA for free memory, which must not spoil the capture.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            self.function(static)
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):  # A failed capture doesn't restore the stream itself.
+            self.function(static)  # Libraries choose algorithms and workspaces at the first call.
+            # A server's other threads ask CUDA for free memory, which must not spoil the capture.
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                self.function(static)
+        torch.cuda.current_stream().wait_stream(self.stream)
         return graph, static

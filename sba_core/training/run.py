@@ -79,6 +79,7 @@ def train(job: Job, observer: Observer) -> tuple[Adapter, list[float]]:
     raise SBAError(
         "Out of GPU memory. Set checkpointing to on, lower batch_size (accumulation gives the "
         "same effect) or resolution, set samples to 0, or turn cuda_graphs off."
+        + (" From a LoRA, activation none halves the rank." if job.lora else "")
     )
 
 

@@ -71,7 +71,7 @@ def _restore(trainer: Trainer, tensors: dict[str, torch.Tensor]) -> None:
         parameters.start = replace(parameters.start, gate=gate)
         parameters.fixed_gate = gate.to(trainer.denoiser.device)
     trainer.losses = tensors["losses"].tolist()
-    if trainer.loss_scale != 1:
+    if trainer.loss_scale != 1 and tensors["loss_scale"] != 1:  # Both parts are in fp16.
         trainer.loss_scale = float(tensors["loss_scale"])
     optimizer = trainer.optimizer.state_dict()
     for i, parameter in enumerate(trainer.trained):

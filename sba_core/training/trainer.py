@@ -81,8 +81,8 @@ class Trainer:
         for index in range(step * settings.accumulation, (step + 1) * settings.accumulation):
             self.compute([*self._batch(index), torch.tensor(self.loss_scale)])
             total += self.result
-        total = self.processes.mean(total / settings.accumulation)
-        gradient = total[:-1] / self.loss_scale
+        total = self.processes.mean(total.div_(settings.accumulation))
+        gradient = total[:-1].div_(self.loss_scale)
         loss, norm = torch.stack([total[-1], gradient.norm()]).tolist()
         if not math.isfinite(loss + norm):
             return self._skip()
@@ -94,6 +94,7 @@ class Trainer:
             self.trained[i].grad = pieces[i].view_as(self.trained[i])
             group["lr"] = self.lr * self.rates[i] * rate_at(step, settings)
         self.optimizer.step()
+        self.optimizer.zero_grad()
         self.losses.append(loss)
         if settings.adaptive_rank:
             state = self.optimizer.state[self.parameters.weights]

@@ -105,16 +105,9 @@ def test_a_tiling_wrapper_that_changes_the_rows(demo):
     check_beside(demo, tiled, side=128)
 
 
-@pytest.mark.parametrize("weights", ["fp8", "low VRAM"])
+@pytest.mark.parametrize("weights", ["fp8", "quantised", "low VRAM"])
 def test_weights_that_are_cast_for_each_call(demo, comfy, weights):
-    module, adapter = comfy.pack("nodes.demo"), demo.adapter()
-    config = module.DemoConfig(module.UNET_CONFIG)
-    config.set_inference_dtype(
-        torch.float8_e4m3fn if weights == "fp8" else torch.float32, torch.float32
-    )
-    inner = config.get_model({"v_pred": None})
-    inner.diffusion_model.load_state_dict(demo.model.model.diffusion_model.state_dict())
-    model = type(demo.model)(inner, demo.model.load_device, demo.model.offload_device)
+    adapter, model = demo.adapter(), demo.stored_as(weights)
     (model,) = comfy.LoraLoaderModelOnly(model=model, lora_name=demo.lora())
     adapted = demo.load(adapter, model)
 
@@ -128,7 +121,7 @@ def test_weights_that_are_cast_for_each_call(demo, comfy, weights):
                 0
             )  # On a CPU the host would load it all again.
         samples = demo.sample(patcher)
-        assert weights == "fp8" or inner.lowvram_patch_counter > 0
+        assert weights != "low VRAM" or patcher.model.lowvram_patch_counter > 0
         return samples
 
     base = sample(model)

@@ -1,5 +1,7 @@
 """Training in the host, and that it is the same as in Diffusers."""
 
+import gc
+
 import pytest
 import torch
 from PIL import Image
@@ -120,9 +122,24 @@ def test_step_0_from_a_lora_is_that_lora_and_training_sees_its_remainder(demo, c
     assert first[0] == pytest.approx(first[1], rel=1e-4) != first[2]
 
 
+@pytest.mark.parametrize("form", ["fp8", "quantised"])
+def test_narrow_weights_train_and_the_copy_is_freed(demo, comfy, folder, form):
+    def unets():
+        return sum(type(thing).__name__ == "UNetModel" for thing in gc.get_objects())
+
+    model, exact = demo.stored_as(form), train(demo, "exact", steps=2)[1]["loss"]
+    before = unets()
+    assert train(demo, form, model=model, steps=2)[1]["loss"] == pytest.approx(exact, rel=0.15)
+    assert unets() == before
+
+
 def test_what_training_would_not_see_or_may_not_reach_is_refused(demo, comfy, folder):
     with pytest.raises(ValueError, match="from before it"):
         train(demo, "refused", model=demo.load(demo.adapter()))
+    with pytest.raises(ValueError, match="all 1,000 timesteps"):
+        train(
+            demo, "refused", model=comfy.ModelSamplingDiscrete(model=demo.model, sampling="lcm")[0]
+        )
     for name in ("..", "../models", str(folder)):
         with pytest.raises(ValueError, match="not a folder in ComfyUI's input folder"):
             comfy.SBADataset(folder=name)

@@ -81,6 +81,12 @@ def test_other_things_are_named_for_what_they_are(tmp_path, tensors, cause):
         read_lora(tmp_path / "a.safetensors")
 
 
+def test_bundled_embeddings_stay_in_the_remainder(tmp_path):
+    bundle = {"bundle_emb.sks.clip_l": torch.ones(1, 768)}
+    save_file(pair(f"diffusion_model.{OUT}") | bundle, tmp_path / "a.safetensors")
+    assert read_lora(tmp_path / "a.safetensors").remainder.keys() == bundle.keys()
+
+
 @pytest.mark.parametrize("saver", ["PEFT", "Diffusers"])
 def test_a_real_peft_lora_comes_through_with_its_alphas_and_its_remainder(tmp_path, saver):
     config = LoraConfig(
