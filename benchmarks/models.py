@@ -1,4 +1,4 @@
-"""SDXL UNets with random weights: full size on a GPU, and shallower or narrower on a CPU."""
+"""SDXL UNets with random weights: full size on a GPU, and a fifth as wide on a CPU."""
 
 from importlib import import_module
 from typing import Any
@@ -10,7 +10,7 @@ from .measuring import CUDA
 
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 FULL = 320, (2, 10)  # channels, and transformer blocks at the two lower levels
-DEFAULT = FULL if CUDA else (160, (1, 2))
+DEFAULT = FULL if CUDA else (64, FULL[1])
 POOLED, CONTEXT, LABEL = 1280, 2048, 2816
 
 

@@ -23,7 +23,7 @@ from .adapters import random_adapter, save_both
 from .measuring import CUDA, gpu_ms, hardware, in_turns, print_table, wall_ms
 from .models import CONTEXT, DEVICE, POOLED, diffusers_unet, host_model
 
-STEPS = 8 if CUDA else 1
+STEPS = 8 if CUDA else 4
 SIDE = 1024 if CUDA else 256
 
 
@@ -63,14 +63,20 @@ Contenders = dict[str, Callable[[], object]]  # Each samples for STEPS steps.
 def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
     linears, files = linears_of(model.model.diffusion_model), comfy.base / "models"
     bypass, adapted, size = model.clone(), model, 0
+    injections = []
     for i in range(case.stack):
         name = save_both(random_adapter(linears, case.ranks, case.targets, i), files, str(i))
         size += (files / "sba" / name).stat().st_size
         adapted, _ = comfy.LoadSBAAdapter(model=adapted, adapter_name=name, strength=0.8)
         lora = load_file(files / "loras" / name)
         one, _ = import_module("comfy.sd").load_bypass_lora_for_models(model, None, lora, 0.8, 0)
-        # Chained bypass nodes share a key, so that only the last would act.
-        bypass.set_injections(f"bypass {i}", one.injections["bypass_lora"])
+        injections += one.injections["bypass_lora"]
+    # Of chained bypass nodes only the last acts, so stack them by hand, and undo them in reverse.
+    stacked = import_module("comfy.patcher_extension").PatcherInjection(
+        lambda patcher: [injection.inject(patcher) for injection in injections],
+        lambda patcher: [injection.eject(patcher) for injection in reversed(injections)],
+    )
+    bypass.set_injections("bypass_lora", [stacked])
     models = {"base": model, "peer": bypass, "sba": adapted}
     if case.compiled:
         models = {name: comfy.TorchCompileModel(model=m)[0] for name, m in models.items()}
@@ -146,7 +152,7 @@ def rows(cases: list[Case], rounds: int, scratch: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wide", action="store_true", help="other ranks, sizes and formats too")
-    parser.add_argument("--rounds", type=int, default=5 if CUDA else 25)
+    parser.add_argument("--rounds", type=int, default=5 if CUDA else 3)
     args = parser.parse_args()
     header = ["Case", "Base ms", "Peer adds", "SBA adds", "Ratio"]
     header += ["Base GPU ms", "Peer adds", "SBA adds", "Ratio", "Extra MB"] if CUDA else []

@@ -25,9 +25,18 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use a CUDA card, in ComfyUI too")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # Tolerances and exact resumption are a CPU's.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA card and --gpu")
 
 
 @pytest.fixture(autouse=True)

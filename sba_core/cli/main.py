@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import import_module
+from io import TextIOWrapper
 from pathlib import Path
 
 from ..description import as_text
@@ -22,6 +23,8 @@ Command = Callable[[argparse.Namespace], None]
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows can't take every caption.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     warnings.filterwarnings("ignore", "Image size")  # Pillow's, at half of the size that it refuses
     try:
