@@ -5,6 +5,7 @@ Finished runs are kept under --out, so the command goes on where it stopped.
 
 import argparse
 import json
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -117,7 +118,15 @@ def distinctness(folder: Path, adapter: Adapter) -> float:
 
 
 def tuned_rate(folder: Path, method: str) -> float:
-    return best_rate(lambda lr: measure(folder, method, lr, 0)["loss"], FIRST_RATE)
+    """By the first seed. It can be lucky at the edge of divergence, so all seeds may overrule it."""
+
+    def mean_loss(lr: float, seeds: int = 1) -> float:
+        return statistics.mean(measure(folder, method, lr, seed)["loss"] for seed in range(seeds))
+
+    best = best_rate(mean_loss, FIRST_RATE)
+    if mean_loss(best / 2) < mean_loss(best, SEEDS):
+        return min(best, best / 2, key=lambda lr: mean_loss(lr, SEEDS))
+    return best
 
 
 def run_task(folder: Path) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..adapter import Adapter, Layer
@@ -41,12 +42,32 @@ class Bank:
 
 @lru_cache(maxsize=2)  # so that moving a slider packs nothing again
 def pack(adapters: tuple[Adapter, ...], dtype: torch.dtype) -> list[Bank]:
-    by_shape = defaultdict(list)
+    adapters, by_shape = tuple(map(_with_few_ranks, adapters)), defaultdict(list)
     for name in {name for adapter in adapters for name in adapter.layers}:
         for indices in _passes(adapters, name):
             layers = [adapters[i].layers[name] for i in indices]
             by_shape[indices, tuple(t.shape for layer in layers for t in layer)].append(name)
     return [_bank(adapters, key[0], names, dtype) for key, names in sorted(by_shape.items())]
+
+
+def _with_few_ranks(adapter: Adapter) -> Adapter:
+    """Pads each layer with zeros to the largest rank that takes the same tile in the kernel.
+
+    Uneven ranks would otherwise part siblings, and need a bank and a compiled kernel each.
+    """
+
+    def tile(layer: Layer) -> int:
+        return max(15, layer.rank - 1).bit_length()
+
+    def padded(layer: Layer) -> Layer:
+        if not (more := largest[tile(layer)] - layer.rank):
+            return layer
+        bases = F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1))
+        return Layer(F.pad(layer.down, (0, 0, 0, more)), F.pad(layer.up, (0, more)), bases)
+
+    by_rank = sorted(adapter.layers.values(), key=lambda layer: layer.rank)
+    largest = {tile(layer): layer.rank for layer in by_rank}
+    return replace(adapter, layers={name: padded(layer) for name, layer in adapter.layers.items()})
 
 
 def _passes(adapters: tuple[Adapter, ...], name: str) -> list[tuple[int, ...]]:

@@ -56,7 +56,7 @@ class Trainer:
         self.loss_scale = 2.0**14 if denoiser.dtype == torch.float16 else 1.0
 
         # Adam moves each weight by about lr, so a wider layer's output moves further.
-        width = max(len(layer.up) for name, layer in start.layers.items() if ".ff." not in name)
+        width = max(m.out_features for name, m in denoiser.linears.items() if "proj_in" in name)
         self.lr = settings.lr or 0.512 / width
         # A gate that was fitted to folders stays as it is.
         self.rates = 1.0, 0.0 if examples.basis_names else settings.gate_lr

@@ -22,7 +22,7 @@ SIZES = dict.fromkeys(QKV, (6, 10)) | {
 }
 
 forms = st.fixed_dictionaries({
-    "rank": st.sampled_from([1, 4, [2, 3], 70]),
+    "rank": st.sampled_from([1, 4, [2, 3], [3, 20, 30], 70]),
     "gate": st.sampled_from(["shared", "projected", "per layer", "constant"]),
     "rule": st.sampled_from(["softmax", "independent"]),
     "diagonal": st.booleans(),
@@ -83,8 +83,8 @@ def test_gradients_pass_through_a_stack_made_in_inference_mode(linears):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (adapted, literal)))
 
 
-def test_alike_adapters_share_one_pass():
-    adapters = tuple(random_adapter(SIZES, seed=seed) for seed in range(3))
+def test_alike_adapters_share_one_pass_even_with_uneven_ranks():
+    adapters = tuple(random_adapter(SIZES, rank=[2, 9], seed=seed) for seed in range(3))
     banks = pack(adapters, torch.float32)
     assert sum(len(bank.down) for bank in banks) == len(SIZES)
     assert QKV in [group for bank in banks for group in bank.siblings]
