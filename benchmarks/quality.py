@@ -85,7 +85,6 @@ def measure(folder: Path, method: str, lr: float, seed: int) -> dict[str, Any]:
         "loss": score(folder / "test", adapter),
         "seconds": seconds,
         "parameters": parameters(adapter),
-        "bytes": output.stat().st_size,
         "movement": movement(adapter.gate, grid),
         "top share": float(shares(logits_over(adapter.gate, grid), "softmax").amax(-1).mean()),
     }
@@ -118,7 +117,7 @@ def distinctness(folder: Path, adapter: Adapter) -> float:
 
 
 def tuned_rate(folder: Path, method: str) -> float:
-    """By the first seed. It can be lucky at the edge of divergence, so all seeds may overrule it."""
+    """By the first seed. It may be lucky at the edge of divergence, so the rest may overrule."""
 
     def mean_loss(lr: float, seeds: int = 1) -> float:
         return statistics.mean(measure(folder, method, lr, seed)["loss"] for seed in range(seeds))

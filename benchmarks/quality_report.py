@@ -81,21 +81,22 @@ def plot(results: dict[str, Any]) -> Image.Image:
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(24)
     for column, (name, task) in enumerate(results.items()):
         points = {
-            m: (mean(task["runs"][m], "bytes"), 1000 * mean(task["runs"][m], "loss")) for m in SHOWN
+            m: (2 * mean(task["runs"][m], "parameters"), 1000 * mean(task["runs"][m], "loss"))
+            for m in SHOWN
         }
         low, high = (pick(loss for _, loss in points.values()) for pick in (min, max))
         left = 90 + 495 * column
         places = {
-            m: (left + 85 * math.log2(size / 150e3), 450 - 360 * (loss - low) / (high - low))
+            m: (left + 100 * math.log2(size / 85e3), 450 - 360 * (loss - low) / (high - low))
             for m, (size, loss) in points.items()
         }
         pen.text((left, 30), f"{name.replace('_', ' ')}: loss x 1000", INK, font)
         for y, loss in ((450, low), (90, high)):
             pen.line([(left, y), (left + 390, y)], RULE, 2)
             pen.text((left - 10, y), f"{loss:.1f}", INK, font, "rm")
-        for size in (0.2, 0.5, 1, 2):
-            pen.text((left + 85 * math.log2(size / 0.15), 490), f"{size:g}", INK, font, "mm")
-        pen.text((left + 195, 525), "file size, MB", INK, font, "mm")
+        for size in (0.1, 0.2, 0.5, 1):
+            pen.text((left + 100 * math.log2(size / 0.085), 490), f"{size:g}", INK, font, "mm")
+        pen.text((left + 195, 525), "size in fp16, MB", INK, font, "mm")
         pen.line([places[m] for m in SHOWN[:3]], COLOURS[0], 4)
         for method, place in places.items():
             pen.circle(place, 10, COLOURS[max(0, SHOWN.index(method) - 2)])

@@ -20,10 +20,10 @@ from sba_core.adapter import linears_of
 from scripts.in_process import Comfy
 
 from .adapters import random_adapter, save_both
-from .measuring import CUDA, gpu_ms, hardware, in_turns, print_table, wall_ms
+from .measuring import CUDA, gpu_ms, hardware, print_table, wall_ms
 from .models import CONTEXT, DEVICE, POOLED, diffusers_unet, host_model
 
-STEPS = 8 if CUDA else 4
+STEPS = 8 if CUDA else 3
 SIDE = 1024 if CUDA else 256
 
 
@@ -57,7 +57,8 @@ GPU_ONLY = [
     replace(MAIN, name="bf16", dtype=torch.bfloat16),
     replace(MAIN, name="TorchCompileModel", compiled=True),
 ]
-Contenders = dict[str, Callable[[], object]]  # Each samples for STEPS steps.
+Clock = Callable[[Callable[[], object]], float]
+Contenders = dict[str, Callable[[Clock], list[float]]]  # Each samples, and times every step.
 
 
 def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
@@ -77,7 +78,7 @@ def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
         lambda patcher: [injection.eject(patcher) for injection in reversed(injections)],
     )
     bypass.set_injections("bypass_lora", [stacked])
-    models = {"base": model, "peer": bypass, "sba": adapted}
+    models = {"base": model.clone(), "peer": bypass, "sba": adapted}
     if case.compiled:
         models = {name: comfy.TorchCompileModel(model=m)[0] for name, m in models.items()}
 
@@ -88,8 +89,18 @@ def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
         for name in ("positive", "negative")
     }
 
-    def sample(patcher: Any) -> None:
+    def sample(patcher: Any, clock: Clock) -> list[float]:
+        times = []
+
+        def timed(apply_model: Any, call: dict[str, Any]) -> Any:
+            output = []
+            inputs = call["input"], call["timestep"]
+            times.append(clock(lambda: output.append(apply_model(*inputs, **call["c"]))))
+            return output[0]
+
+        patcher.set_model_unet_function_wrapper(timed)
         comfy.KSampler(model=patcher, latent_image=latent, steps=STEPS, **prompts)
+        return times
 
     return {name: partial(sample, patcher) for name, patcher in models.items()}, size
 
@@ -110,28 +121,24 @@ def in_diffusers(case: Case) -> tuple[Contenders, int]:
     added = {"text_embeds": draw(2, POOLED), "time_ids": draw(2, 6)}
 
     @torch.no_grad()
-    def sample(unet: Any) -> None:
-        for _ in range(STEPS):
-            unet(x, 500, context, added_cond_kwargs=added)
+    def sample(unet: Any, clock: Clock) -> list[float]:
+        return [clock(lambda: unet(x, 500, context, added_cond_kwargs=added)) for _ in range(STEPS)]
 
     size = sum(tensor.nbytes for tensor in adapter.tensors())
     return {name: partial(sample, unet) for name, unet in unets.items()}, size
 
 
-def added(contenders: Contenders, clock: Callable[..., float], rounds: int) -> list[str]:
-    times = in_turns({name: partial(clock, run) for name, run in contenders.items()}, rounds)
-    base, peer, sba = (times[name] / STEPS for name in ("base", "peer", "sba"))
-    return [
-        f"{base:.1f}",
-        f"{peer - base:+.1f}",
-        f"{sba - base:+.1f}",
-        f"{(sba - base) / (peer - base):.2f}",
-    ]
+def added(contenders: Contenders, clock: Clock, rounds: int) -> list[str]:
+    """Each one's fastest step. The differences are small, and noise only ever adds."""
+    runs = [{name: min(run(clock)) for name, run in contenders.items()} for _ in range(rounds)]
+    base, peer, sba = (min(run[name] for run in runs) for name in ("base", "peer", "sba"))
+    ratio = (sba - base) / (peer - base)
+    return [f"{base:.1f}", f"{peer - base:+.1f}", f"{sba - base:+.1f}", f"{ratio:.2f}"]
 
 
-def peak_mb(run: Callable[[], object]) -> float:
+def peak_mb(run: Callable[[Clock], object]) -> float:
     torch.cuda.reset_peak_memory_stats()
-    run()
+    run(wall_ms)
     return torch.cuda.max_memory_allocated() / 1e6
 
 

@@ -39,13 +39,13 @@ def add_updates(
 def torch_update(
     x: Tensor, ys: list[Tensor], down: Tensor, mix: Tensor, up: Tensor, activation: Activation
 ) -> None:
-    layers, rank, _ = down.shape
-    h = F.linear(x, down.flatten(0, 1)).view(len(x), -1, layers, rank).permute(2, 0, 1, 3)
-    h = h.mul_(mix[:, :, None]) if mix.ndim == 3 else h @ mix.mT
-    if activation == "silu":
-        F.silu(h, inplace=True)
-    for y, h_layer, up_layer in zip(ys, h.flatten(1, 2), up, strict=True):
-        y.view(-1, y.shape[-1]).addmm_(h_layer, up_layer)
+    (layers, rank, _), mix = down.shape, mix.flatten(0, 1)
+    h = F.linear(x, down.flatten(0, 1)).view(x.shape[0], -1, layers, rank)
+    h = h.permute(2, 0, 1, 3).flatten(0, 1)  # [layers * rows, tokens, R]
+    h = h.mul_(mix[:, None]) if mix.ndim == 2 else torch.bmm(h, mix.mT)
+    h = (F.silu(h, inplace=True) if activation == "silu" else h).reshape(layers, -1, rank)
+    for i, y in enumerate(ys):
+        y.view(-1, y.shape[-1]).addmm_(h[i], up[i])
 
 
 def _best_for(device: torch.device) -> Update:
