@@ -46,7 +46,7 @@ class InspectSBAGates(io.ComfyNode):
     def execute(
         cls, model: Any, clip: Any, adapter: Adapter, prompt: str, other_prompt: str = ""
     ) -> io.NodeOutput:
-        sdxl.check_fit(adapter, model.model, model.get_model_object("model_sampling"))
+        sdxl.check_patcher(adapter, model)
         # With no other prompt, the empty one stands in: it is what guidance shows the gate.
         prompts = [prompt, other_prompt]
         pooled = torch.stack([sdxl.pooled_of(sdxl.encode(clip, text)) for text in prompts])

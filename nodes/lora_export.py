@@ -65,7 +65,7 @@ class ExportSBAAsLoRA(io.ComfyNode):
         if not overwrite:
             refuse_existing(path)
         controls.check(adapter)
-        sdxl.check_fit(adapter, model.model, model.get_model_object("model_sampling"))
+        sdxl.check_patcher(adapter, model)
         conditionings = [sdxl.encode(clip, line) for line in lines]
 
         def watch(watcher: Watcher, seed: int) -> None:

@@ -59,7 +59,7 @@ def applied_on(patcher: Any) -> list[Applied]:
 
 def with_adapter(patcher: Any, applied: Applied) -> Any:
     """A clone of the model, with one more adapter."""
-    sdxl.check_fit(applied.adapter, patcher.model, patcher.get_model_object("model_sampling"))
+    sdxl.check_patcher(applied.adapter, patcher)
     stack = [a for a in applied_on(patcher) if not (a.provisional and a.adapter is applied.adapter)]
     if not applied.controls.is_silent(applied.adapter):
         stack.append(applied)

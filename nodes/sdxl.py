@@ -49,6 +49,11 @@ def check_fit(adapter: Adapter, model: Any, sampling: Any) -> None:
     adapter.check_fits("sdxl", linears_of(unet), unet.model_channels * 4 + pooled_width(model))
 
 
+def check_patcher(adapter: Adapter, patcher: Any) -> None:
+    """With the sampling that the patcher will have, which the shared model may not have now."""
+    check_fit(adapter, patcher.model, patcher.get_model_object("model_sampling"))
+
+
 def embed_time(unet: Any, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
     """By the live time MLP, which a LoRA may have patched."""
     return unet.time_embed(timestep_embedding(timesteps.float(), unet.model_channels).to(dtype))

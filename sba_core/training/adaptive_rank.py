@@ -19,9 +19,10 @@ ROUNDS = (0.15, 0.2, 0.25, 0.3, 0.35, 0.4)  # when to prune, as parts of the run
 @torch.no_grad()
 def prune(parameters: Parameters, moments: list[Tensor], step: int, steps: int) -> None:
     """After `step` steps. `moments` are Adam's two for the weights."""
-    rounds_done = sum(step >= max(1, round(at * steps)) for at in ROUNDS)
-    if all(step != max(1, round(at * steps)) for at in ROUNDS):
+    due = [max(1, round(at * steps)) for at in ROUNDS]
+    if step not in due:
         return
+    rounds_done = sum(step >= at for at in due)
     downs, ups, _ = parameters.unpack(parameters.weights)
     count, full = parameters.start.num_bases, len(downs[0])
     widths = [down.shape[1] + len(up) for down, up in zip(downs, ups, strict=True)]

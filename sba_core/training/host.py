@@ -73,8 +73,9 @@ def digest(*parts: object) -> str:
     """Of tensors' values and other things' `repr`."""
     state = hashlib.sha256()
     for part in parts:
-        is_tensor = isinstance(part, Tensor)
-        state.update(repr(part.shape if is_tensor else part).encode())  # type: ignore[attr-defined]
         if isinstance(part, Tensor):
+            state.update(repr(part.shape).encode())
             state.update(part.detach().float().cpu().numpy().tobytes())
+        else:
+            state.update(repr(part).encode())
     return state.hexdigest()[:32]
