@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from sba_core.adapter import Adapter, Layer, Linears, fresh_layer
+from sba_core.adapter import Adapter, Gate, Layer, Linears, fresh_layer
 from sba_core.file_format import save_adapter
-from sba_core.gate import Gate
 from sba_core.lora.export import kohya_tensors
+from sba_core.sdxl import select
 from sba_core.storage import write_tensors
-from sba_core.targets import select
 
 
 def random_adapter(

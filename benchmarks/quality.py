@@ -18,13 +18,13 @@ import torch
 
 from sba_core.adapter import Adapter
 from sba_core.controls import Controls, solo
+from sba_core.data.cache import Cache
+from sba_core.data.dataset import read_dataset
+from sba_core.data.examples import encode_dataset
 from sba_core.demo.host import DemoHost
 from sba_core.formula import shares
-from sba_core.gate_study import TIMESTEPS, logits_over, movement, z_grid
-from sba_core.training.cache import Cache
-from sba_core.training.dataset import read_dataset
+from sba_core.gates.study import TIMESTEPS, logits_over, movement, z_grid
 from sba_core.training.evaluation import acting, fixed_noise_loss
-from sba_core.training.examples import encode_dataset
 from sba_core.training.run import Job, train
 from sba_core.training.settings import Settings
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from sba_core.data.pictures import to_picture
 from sba_core.demo.host import DemoHost
-from sba_core.drawing import COLOURS, INK, PAPER, RULE, sheet
 from sba_core.file_format import load_adapter
+from sba_core.report.drawing import COLOURS, INK, PAPER, RULE, sheet
 from sba_core.training.evaluation import acting, sample
-from sba_core.training.pictures import to_picture
 
 from .measuring import print_table
 from .quality_tasks import SIDE

@@ -20,14 +20,14 @@ from diffusers import AutoencoderKL
 from PIL import Image
 from torch import Tensor
 
+from sba_core.data.cache import Cache
+from sba_core.data.dataset import read_dataset
+from sba_core.data.examples import encode_dataset
+from sba_core.data.pictures import buckets
 from sba_core.demo.autoencoder import encode_pixels
 from sba_core.integrations.diffusers_training import Autoencoder, sdxl_schedule, unet_denoiser
 from sba_core.training.batches import Batches
-from sba_core.training.cache import Cache
-from sba_core.training.dataset import read_dataset
-from sba_core.training.examples import encode_dataset
 from sba_core.training.host import Denoiser, compute_dtype
-from sba_core.training.pictures import buckets
 from sba_core.training.run import Job, train
 from sba_core.training.settings import Settings
 

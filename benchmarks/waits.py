@@ -63,7 +63,7 @@ def full_size_files(comfy: Comfy) -> Rows:
         imported = median_ms(lambda: main(command), 3)
     yield ["Import a rank 64 LoRA", imported]
 
-    prepare, strengths = comfy.pack("nodes.patching"), count(2)
+    prepare, strengths = comfy.pack("nodes.bridge.patching"), count(2)
 
     def change() -> None:
         adapted, _ = comfy.LoadSBAAdapter(

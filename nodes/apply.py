@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..sba_core.adapter import Adapter
-from . import folders, inputs, panel
-from .patching import Applied, as_hook, with_adapter
+from .bridge import folders, inputs, panel
+from .bridge.patching import Applied, as_hook, with_adapter
 
 SDXL_TRANSFORMERS = {"input_blocks": (4, 5, 7, 8), "output_blocks": (0, 1, 2, 3, 4, 5)}
 

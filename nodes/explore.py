@@ -8,11 +8,11 @@ from comfy_api.latest import io
 
 from ..sba_core.adapter import Adapter
 from ..sba_core.controls import Controls, solo
-from ..sba_core.drawing import sheet
-from ..sba_core.gate_plots import gate_plots
-from ..sba_core.gate_study import TIMESTEPS, movement, z_grid
-from . import inputs, pictures, sdxl
-from .patching import Applied, with_adapter, without
+from ..sba_core.gates.study import TIMESTEPS, movement, z_grid
+from ..sba_core.report.drawing import sheet
+from ..sba_core.report.gate_plots import gate_plots
+from .bridge import inputs, pictures, sdxl
+from .bridge.patching import Applied, with_adapter, without
 
 
 class InspectSBAGates(io.ComfyNode):

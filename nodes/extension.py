@@ -2,7 +2,8 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import apply, demo, explore, folders, lora_export, lora_mix, panel, save, train
+from . import apply, dataset, demo, explore, lora_export, lora_mix, save, train
+from .bridge import folders, panel
 
 
 class SBAExtension(ComfyExtension):
@@ -18,8 +19,8 @@ class SBAExtension(ComfyExtension):
             explore.InspectSBAGates,
             explore.SBABasisSheet,
             save.SaveSBAAdapter,
-            train.SBADataset,
-            train.SBADatasetFromLatents,
+            dataset.SBADataset,
+            dataset.SBADatasetFromLatents,
             train.SBATrainingSettings,
             train.TrainSBAAdapter,
             lora_mix.SBAMixEntry,

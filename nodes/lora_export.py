@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ..sba_core.adapter import Adapter, Linears, linears_of
 from ..sba_core.controls import Controls
-from ..sba_core.description import describe
 from ..sba_core.errors import SBAError
 from ..sba_core.lora.export import StaticFit, kohya_tensors
 from ..sba_core.lora.mixing import write_remainders
+from ..sba_core.report.description import describe
 from ..sba_core.sampling.stack import Stack
 from ..sba_core.storage import refuse_existing, write_tensors
-from . import folders, inputs, pictures, sdxl
+from .bridge import folders, inputs, pictures, sdxl
+from .bridge.patching import without
 from .lora_mix import CATEGORY
-from .patching import without
 
 ROUNDS, STEPS = 4, 12
 MAX_PROMPTS = 64

@@ -11,8 +11,8 @@ from comfy_api.latest import io
 from ..sba_core.lora.cues import Cue, with_cues
 from ..sba_core.lora.mixing import Mix, mix_loras
 from ..sba_core.lora.reading import read_lora
-from . import folders, inputs, sdxl
-from .patching import Applied, with_adapter
+from .bridge import folders, inputs, sdxl
+from .bridge.patching import Applied, with_adapter
 
 CATEGORY = f"{inputs.CATEGORY}/LoRA"
 EntriesSocket = io.Custom("SBA_LORAS")

@@ -5,10 +5,10 @@ from dataclasses import replace
 from comfy_api.latest import io
 
 from ..sba_core.adapter import Adapter
-from ..sba_core.description import as_text
 from ..sba_core.errors import SBAError
 from ..sba_core.lora.mixing import save_with_remainders
-from . import folders, inputs
+from ..sba_core.report.description import as_text
+from .bridge import folders, inputs
 
 
 class SaveSBAAdapter(io.ComfyNode):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .adapter import Adapter
 from .errors import SBAError
-from .targets import block_of
+from .sdxl import block_of
 
 MAX_SLIDER = 4.0
 

@@ -9,10 +9,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from .adapter import MAX_BASES, MAX_DIAGONAL_RANK, MAX_RANK, Adapter, Layer
+from .adapter import MAX_BASES, MAX_DIAGONAL_RANK, MAX_RANK, Adapter, Gate, Layer
 from .errors import SBAError, some_of
 from .formula import Activation, Rule
-from .gate import Gate
 from .storage import parse_json, read_tensors, write_tensors
 
 VERSION = 1

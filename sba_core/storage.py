@@ -1,5 +1,6 @@
 """Safetensors files: read whole or not at all, and written whole or not at all."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -69,3 +70,15 @@ def parse_json(text: str | None) -> Any:
         return json.loads(text or "")
     except (ValueError, RecursionError):
         return None
+
+
+def digest(*parts: object) -> str:
+    """Of tensors' values and other things' `repr`."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            state.update(repr(part.shape).encode())
+            state.update(part.detach().float().cpu().numpy().tobytes())
+        else:
+            state.update(repr(part).encode())
+    return state.hexdigest()[:32]

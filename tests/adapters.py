@@ -5,9 +5,8 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import save_file
 
-from sba_core.adapter import Adapter, Layer
-from sba_core.gate import Gate
-from sba_core.targets import select
+from sba_core.adapter import Adapter, Gate, Layer
+from sba_core.sdxl import select
 
 DEMO_Z = 256 + 1280
 

@@ -42,7 +42,7 @@ class DemoGraph:
 
     def stored_as(self, form):
         """A second copy of the model: in fp32, in fp8, or quantised with scales."""
-        module = self.comfy.pack("nodes.demo")
+        module = self.comfy.pack("nodes.bridge.demo_model")
         config = module.DemoConfig(module.UNET_CONFIG)
         config.set_inference_dtype(FP8 if form == "fp8" else torch.float32, torch.float32)
         weights = dict(self.model.model.diffusion_model.state_dict())

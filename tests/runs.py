@@ -3,12 +3,12 @@
 import torch
 
 from benchmarks.measuring import Silent
+from sba_core.data.cache import Cache
+from sba_core.data.dataset import read_dataset
+from sba_core.data.examples import encode_dataset
 from sba_core.demo import styles
 from sba_core.file_format import load_adapter
-from sba_core.training.cache import Cache
-from sba_core.training.dataset import read_dataset
 from sba_core.training.evaluation import acting, fixed_noise_loss
-from sba_core.training.examples import encode_dataset
 from sba_core.training.run import Job, train
 from sba_core.training.settings import Settings
 

@@ -17,7 +17,7 @@ export class AdapterPanel {
     return this.node.widgets.find((widget) => widget.name === name)?.value ?? otherwise;
   }
 
-  /** `facts` come from `describe` in sba_core/description.py, or are missing before a run. */
+  /** `facts` come from `describe` in sba_core/report/description.py, or are missing before a run. */
   show(facts) {
     this.facts = facts?.bases && facts;
     if (this.facts) this.node.properties.sba_bases = facts.bases;

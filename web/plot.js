@@ -1,7 +1,7 @@
 // A small line plot as SVG.
 import { svg } from "./dom.js";
 
-// sba_core/drawing.py has the same list, so a basis keeps its colour from the node to the picture.
+// sba_core/report/drawing.py has the same list, so a basis keeps its colour from the node to the picture.
 export const COLOURS = [
   "#4e9cf5", "#f58a3c", "#3fbf7f", "#e5579b", "#a07cf0", "#d4b021", "#2ec4cc", "#ef5a5a",
   "#8fb339", "#b5835a", "#7d8bd9", "#e09ec7", "#5aa89a", "#c9702f", "#9aa0a6", "#c15fd6",

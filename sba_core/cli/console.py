@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from ..training.pictures import to_pixels
+from ..data.pictures import to_pixels
 from ..training.run import Report
 
 

@@ -5,9 +5,9 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from ..data.dataset import Picture, read_dataset
+from ..data.pictures import bucket_for, fitted
 from ..errors import SBAError
-from ..training.dataset import Picture, read_dataset
-from ..training.pictures import bucket_for, fitted
 from ..training.settings import Settings
 
 

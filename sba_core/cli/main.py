@@ -11,11 +11,11 @@ from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 
-from ..description import as_text
 from ..errors import SBAError
 from ..file_format import load_adapter
 from ..lora.mixing import mix_loras, save_with_remainders
 from ..lora.reading import read_lora
+from ..report.description import as_text
 from ..training.settings import Settings
 
 Command = Callable[[argparse.Namespace], None]

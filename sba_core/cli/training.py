@@ -12,6 +12,9 @@ from accelerate import PartialState
 from accelerate.utils import reduce
 
 from ..adapter import Adapter
+from ..data.cache import Cache
+from ..data.dataset import read_dataset
+from ..data.examples import encode_dataset
 from ..demo.host import DemoHost
 from ..errors import SBAError
 from ..file_format import load_adapter
@@ -20,10 +23,7 @@ from ..integrations.diffusers_training import PipelineHost
 from ..lora.mixing import mix_loras, write_remainders
 from ..lora.reading import read_lora
 from ..training import run
-from ..training.cache import Cache
-from ..training.dataset import read_dataset
 from ..training.evaluation import acting, fixed_noise_loss
-from ..training.examples import encode_dataset
 from ..training.host import compute_dtype
 from ..training.settings import Settings
 from ..training.state import state_path

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..adapter import Adapter, linears_of
 from ..controls import Controls
-from ..diffusers_names import to_host_name
 from ..errors import SBAError
 from ..file_format import load_adapter
 from ..sampling.stack import Stack
+from ..sdxl import to_host_name
 
 
 def attach(

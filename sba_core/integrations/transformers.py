@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter import Adapter, fresh_layer, linears_of
+from ..adapter import Adapter, Gate, fresh_layer, linears_of
 from ..controls import Controls
 from ..errors import SBAError
-from ..gate import Gate
+from ..gates.start import whitening
 from ..sampling.stack import Stack
-from ..training.gates import whitening
 
 FAMILY = "causal_lm"
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")

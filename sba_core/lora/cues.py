@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import SBAError
-from ..gate_fit import PLAIN_PROMPTS, fit_gate
-from ..gate_study import TIMESTEPS, EmbedTime, logits_over, summary, z_grid
+from ..gates.fit import PLAIN_PROMPTS, fit_gate
+from ..gates.study import TIMESTEPS, EmbedTime, logits_over, summary, z_grid
 from .mixing import Mix
 
 

@@ -7,11 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..adapter import Adapter, Layer, Linears
-from ..attach import Forward, swapped
+from ..adapter import Adapter, Gate, Layer, Linears
 from ..controls import Controls
 from ..formula import hidden, mix_bases, shares
-from ..gate import Gate
+from ..sampling.attach import Forward, swapped
 
 
 class _Regression:

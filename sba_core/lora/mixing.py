@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..adapter import MAX_BASES, MAX_DIAGONAL_RANK, Adapter, Layer
+from ..adapter import MAX_BASES, MAX_DIAGONAL_RANK, Adapter, Gate, Layer
 from ..errors import SBAError
 from ..file_format import MAX_LABEL, save_adapter
-from ..gate import Gate
 from ..storage import read_tensors, refuse_existing, write_tensors
 from .reading import Lora
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..diffusers_names import to_host_name
 from ..errors import SBAError, some_of
+from ..sdxl import target_set, to_host_name
 from ..storage import parse_json, read_tensors
-from ..targets import target_set
 
 KEY = re.compile(
     r"(?P<stem>.+?)[._]"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..adapter import Adapter, Linears
-from ..attach import Forward, swapped
 from ..controls import Controls
 from ..errors import SBAError
 from ..formula import Activation, mix_bases, shares, update
+from .attach import Forward, swapped
 from .banks import Bank, Member, pack
 from .in_place import add_updates
 

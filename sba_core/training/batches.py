@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .examples import Example, Examples
+from ..data.examples import Example, Examples
 from .host import Denoiser
 from .settings import Settings
 

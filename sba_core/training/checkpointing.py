@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..attach import swapped
+from ..sampling.attach import swapped
 from .host import Denoiser
 
 CPU_BUDGET = 4 * 2**30

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..adapter import Adapter
 from ..controls import Controls
+from ..data.cache import Cache
+from ..data.examples import Example
 from ..sampling.stack import Stack
 from .batches import noised
-from .cache import Cache
-from .examples import Example
 from .host import Denoiser
 
 DRAWS = 8  # timesteps for each picture

@@ -1,6 +1,5 @@
 """What training needs from ComfyUI, Diffusers or any other host."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..adapter import Linears
-from ..gate_study import EmbedTime
+from ..data.cache import Encoders
+from ..gates.study import EmbedTime
 
 SDXL_GUIDANCE = 5.0
 
@@ -44,17 +44,11 @@ class Denoiser:
         return torch.cat([self.linears[name].weight[0, :16].float().cpu() for name in names])
 
 
-class Host(Protocol):
+class Host(Encoders, Protocol):
     name: str  # the checkpoint's, without a path
     resolution: int
     guidance: float  # for sample pictures
     device: torch.device
-
-    def encode_pixels(self, pixels: Tensor) -> Tensor:
-        """`[1, 3, H, W]` in 0 to 1, to a latent on the UNet's scale."""
-
-    def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
-        """Plain text of any length, to the context `[tokens, d]` and the pooled text `[d]`."""
 
     def decode(self, latent: Tensor) -> Tensor:
         """The inverse of `encode_pixels`. Leaves nothing in VRAM."""
@@ -67,15 +61,3 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
-
-
-def digest(*parts: object) -> str:
-    """Of tensors' values and other things' `repr`."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            state.update(repr(part.shape).encode())
-            state.update(part.detach().float().cpu().numpy().tobytes())
-        else:
-            state.update(repr(part).encode())
-    return state.hexdigest()[:32]

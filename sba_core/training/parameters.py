@@ -9,10 +9,9 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ..adapter import Adapter, Layer, Linears
-from ..attach import Forward, swapped
+from ..adapter import Adapter, Gate, Layer, Linears
 from ..formula import hidden, mix_bases, shares
-from ..gate import Gate
+from ..sampling.attach import Forward, swapped
 
 
 def bases_pace(rank: int) -> float:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..adapter import Adapter, Layer
-from ..gate_study import summary
-from .examples import Example, Examples
-from .gates import name_bases
+from ..data.examples import Example, Examples
+from ..gates.naming import name_bases
+from ..gates.study import summary
 from .settings import Settings
 
 MAX_TAGS = 1000

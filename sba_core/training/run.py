@@ -12,16 +12,16 @@ import torch
 from PIL import Image
 
 from ..adapter import Adapter
+from ..data.cache import Cache
+from ..data.dataset import Dataset
+from ..data.examples import Examples, encode_dataset
+from ..data.pictures import to_picture
 from ..errors import SBAError
 from ..file_format import load_adapter, save_adapter
-from ..gate_study import Movement, movement
-from ..storage import refuse_existing
-from .cache import Cache
-from .dataset import Dataset
+from ..gates.study import Movement, movement
+from ..storage import digest, refuse_existing
 from .evaluation import acting, fixed_noise_loss, sample
-from .examples import Examples, encode_dataset
-from .host import Host, compute_dtype, digest
-from .pictures import to_picture
+from .host import Host, compute_dtype
 from .publishing import published, with_named_bases
 from .settings import Settings
 from .start import starting_adapter

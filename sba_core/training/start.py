@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 
 from ..adapter import MAX_RANK, Adapter, Layer, fresh_layer
+from ..data.examples import Examples
 from ..errors import SBAError
 from ..formula import Activation
-from ..targets import select
+from ..gates.spectrum import band_powers, frequency_gate
+from ..gates.start import author_gate, projected_gate
+from ..sdxl import select
 from .adaptive_rank import GROWTH
-from .examples import Examples
-from .gates import author_gate, projected_gate
 from .host import Denoiser
 from .settings import Settings
-from .spectrum import band_powers, frequency_gate
 
 
 @torch.no_grad()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..adapter import Adapter
+from ..data.examples import Examples
 from ..errors import SBAError
-from ..gate_study import TIMESTEPS, z_grid
+from ..gates.study import TIMESTEPS, z_grid
 from .adaptive_rank import prune, without_pruned
 from .batches import Batch, Batches
 from .checkpointing import activation_bytes, blocks_to_checkpoint, checkpointed
-from .examples import Examples
 from .graphs import Function, Graphed
 from .host import Denoiser
 from .parameters import Parameters

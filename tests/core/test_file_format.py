@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from sba_core.cli.main import main
-from sba_core.description import describe
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter, save_adapter
+from sba_core.report.description import describe
 from tests.adapters import random_adapter, write_lora
 
 SIZES = {"a.attn1.to_q": (6, 8), "b.proj_in": (5, 5)}

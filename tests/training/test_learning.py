@@ -7,13 +7,13 @@ import torch
 
 from sba_core.cli.main import main
 from sba_core.controls import Controls, solo
+from sba_core.data.dataset import read_dataset
 from sba_core.demo import ADAPTER_FOLDER, styles
 from sba_core.demo.host import DemoHost
 from sba_core.file_format import load_adapter
 from sba_core.formula import shares
-from sba_core.gate_study import TIMESTEPS, logits_over, movement, z_grid
-from sba_core.training.dataset import read_dataset
-from sba_core.training.spectrum import band_powers
+from sba_core.gates.spectrum import band_powers
+from sba_core.gates.study import TIMESTEPS, logits_over, movement, z_grid
 from sba_core.training.trainer import sparsity_penalty
 from tests.runs import assert_same_files, loss_on, pictures, run
 

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from benchmarks.measuring import Silent
+from sba_core.data.dataset import read_dataset
 from sba_core.demo import styles
 from sba_core.demo.host import DemoHost
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter
-from sba_core.training.dataset import read_dataset
 from tests.runs import assert_same_files, pictures, run
 
 

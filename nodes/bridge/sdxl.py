@@ -9,9 +9,9 @@ import torch
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
 from torch import Tensor
 
-from ..sba_core.adapter import Adapter, linears_of
-from ..sba_core.errors import SBAError
-from ..sba_core.gate_study import EmbedTime
+from ...sba_core.adapter import Adapter, linears_of
+from ...sba_core.errors import SBAError
+from ...sba_core.gates.study import EmbedTime
 
 SIZE_FEATURES = 256  # After the pooled text, `y` holds this many for each size or score.
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from PIL import Image
 
+from sba_core.data.pictures import to_pixels
 from sba_core.file_format import load_adapter
 from sba_core.training.batches import Batches
 from sba_core.training.evaluation import acting
-from sba_core.training.pictures import to_pixels
 from sba_core.training.settings import Settings
 from tests.adapters import assert_same_effect
-from tests.comfyui.test_lora_nodes import chained, remainder
+from tests.nodes.test_lora_nodes import chained, remainder
 from tests.runs import assert_same_files, encoded, loss_on, pictures, run
 
 

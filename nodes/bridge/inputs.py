@@ -5,8 +5,8 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..sba_core.adapter import MAX_BASES
-from ..sba_core.controls import MAX_SLIDER, Controls
+from ...sba_core.adapter import MAX_BASES
+from ...sba_core.controls import MAX_SLIDER, Controls
 from . import sdxl
 
 CATEGORY = "SBA"

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..gate import Gate
-from ..gate_fit import fit_gate
+from ..adapter import Gate
+from .fit import fit_gate
 
 
 def band_powers(latents: list[Tensor], bands: int) -> Tensor:

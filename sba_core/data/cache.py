@@ -6,19 +6,27 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..errors import SBAError
-from ..storage import read_tensors, write_tensors
+from ..storage import digest, read_tensors, write_tensors
 from .dataset import Picture
-from .host import Host, digest
 from .pictures import Size, fitted, to_pixels
 
 LAYOUT = 1  # Raise it when pictures or captions come to be prepared in another way.
 PROBE_TEXT = "a photo of a red fox in the snow, 1girl, masterpiece, oil painting"
 READERS = min(8, os.cpu_count() or 1)
+
+
+class Encoders(Protocol):
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        """`[1, 3, H, W]` in 0 to 1, to a latent on the UNet's scale."""
+
+    def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
+        """Plain text of any length, to the context `[tokens, d]` and the pooled text `[d]`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +41,7 @@ class Cache:
     That follows a new checkpoint, a merged LoRA, clip skip and precision alike, in any host.
     """
 
-    def __init__(self, folder: Path, host: Host) -> None:
+    def __init__(self, folder: Path, host: Encoders) -> None:
         self.folder, self.host = folder, host
         probe = torch.arange(3 * 64 * 64).view(1, 3, 64, 64).square() % 251 / 250
         self._vae = digest(LAYOUT, host.encode_pixels(probe))

@@ -4,8 +4,8 @@ from itertools import product
 
 import torch
 
+from sba_core.data.pictures import to_pixels
 from sba_core.demo.scenes import COLOURS, PLACES, SHAPES, Scene, draw
-from sba_core.training.pictures import to_pixels
 from scripts.environment import ROOT
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .adapter import Adapter
-from .gate_study import Movement
-from .storage import parse_json
-from .targets import target_set
+from ..adapter import Adapter
+from ..gates.study import Movement
+from ..sdxl import target_set
+from ..storage import parse_json
 
 MAX_TEXT = 500
 

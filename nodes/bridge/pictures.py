@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..sba_core.training.pictures import to_picture, to_pixels
+from ...sba_core.data.pictures import to_picture, to_pixels
 
 
 def as_image(pictures: Sequence[Image.Image]) -> Tensor:

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 import folder_paths
 
-from ..sba_core.adapter import Adapter
-from ..sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
-from ..sba_core.errors import SBAError
-from ..sba_core.file_format import load_adapter
+from ...sba_core.adapter import Adapter
+from ...sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
+from ...sba_core.errors import SBAError
+from ...sba_core.file_format import load_adapter
 
 # What Windows forbids is refused everywhere, so that a shared workflow runs everywhere.
 BAD_PART = re.compile(

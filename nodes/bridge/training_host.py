@@ -13,12 +13,12 @@ from comfy.ldm.modules.attention import BasicTransformerBlock, attention_pytorch
 from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock, UNetModel
 from torch import Tensor, nn
 
-from ..sba_core import demo
-from ..sba_core.adapter import linears_of
-from ..sba_core.errors import SBAError
-from ..sba_core.training.host import SDXL_GUIDANCE, Denoiser
+from ...sba_core import demo
+from ...sba_core.adapter import linears_of
+from ...sba_core.errors import SBAError
+from ...sba_core.training.host import SDXL_GUIDANCE, Denoiser
 from . import sdxl
-from .demo import DemoConfig
+from .demo_model import DemoConfig
 from .patching import applied_on
 
 PREFIX = "diffusion_model."

@@ -8,7 +8,7 @@ import comfy.model_management
 import comfy.utils
 from PIL import Image
 
-from ..sba_core.training.run import Report
+from ...sba_core.training.run import Report
 from . import panel
 
 POINTS = 100

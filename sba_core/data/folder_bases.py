@@ -8,8 +8,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ..gate import Gate
-from ..gate_fit import PLAIN_PROMPTS, fit_gate
+from ..adapter import Gate
+from ..gates.fit import PLAIN_PROMPTS, fit_gate
 from .captions import with_phrase, without_phrase
 from .dataset import Dataset
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from sba_core.cli.main import main
 from sba_core.demo.unet import build_unet
 from sba_core.file_format import load_adapter
-from sba_core.gate_study import TIMESTEPS, logits_over, z_grid
+from sba_core.gates.study import TIMESTEPS, logits_over, z_grid
 from tests.adapters import assert_same_effect
 
 CONV = "lora_unet_input_blocks_1_0_in_layers_2"

@@ -9,11 +9,11 @@ from aiohttp import web
 from server import PromptServer
 from torch import Tensor
 
-from ..sba_core.adapter import Adapter
-from ..sba_core.description import describe
-from ..sba_core.errors import SBAError
-from ..sba_core.gate_study import typical_logits
-from ..sba_core.lora.mixing import Mix
+from ...sba_core.adapter import Adapter
+from ...sba_core.errors import SBAError
+from ...sba_core.gates.study import typical_logits
+from ...sba_core.lora.mixing import Mix
+from ...sba_core.report.description import describe
 from . import folders
 
 _last_runs: WeakKeyDictionary[Adapter, dict[str, Any]] = WeakKeyDictionary()

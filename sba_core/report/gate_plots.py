@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .adapter import Adapter
+from ..adapter import Adapter
+from ..formula import shares
+from ..gates.study import TIMESTEPS, logits_over
+from ..sdxl import block_of
 from .drawing import Panel, plot
-from .formula import shares
-from .gate_study import TIMESTEPS, logits_over
-from .targets import block_of
 
 BLOCK_NAMES = {"input_blocks": "in", "middle_block": "mid", "output_blocks": "out"}
 

@@ -14,10 +14,10 @@ import torch
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
-from ..sba_core.adapter import Adapter, linears_of
-from ..sba_core.controls import Controls
-from ..sba_core.errors import SBAError
-from ..sba_core.sampling.stack import Stack
+from ...sba_core.adapter import Adapter, linears_of
+from ...sba_core.controls import Controls
+from ...sba_core.errors import SBAError
+from ...sba_core.sampling.stack import Stack
 from . import panel, sdxl
 from .rows import source_rows
 

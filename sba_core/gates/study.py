@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .formula import Rule, shares
-from .gate import Gate
+from ..adapter import Gate
+from ..formula import Rule, shares
 
 TIMESTEPS = torch.linspace(999, 0, 21).round()  # in the order of sampling
 STATIC = 0.05  # A gate that moves less than this makes no visible difference.

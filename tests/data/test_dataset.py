@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from sba_core.cli.main import main
+from sba_core.data.captions import with_phrase, without_phrase
+from sba_core.data.dataset import read_dataset
+from sba_core.data.pictures import bucket_for, crop_for, fitted
 from sba_core.errors import SBAError
-from sba_core.training.captions import with_phrase, without_phrase
-from sba_core.training.dataset import read_dataset
-from sba_core.training.pictures import bucket_for, crop_for, fitted
 
 
 def put(folder, name, caption=None, picture=None, **saving):

@@ -8,12 +8,12 @@ from random import Random
 import torch
 from torch import Tensor
 
+from ..adapter import Gate
 from ..errors import SBAError, some_of
-from ..gate import Gate
+from ..storage import digest
 from .cache import Cache, Text
 from .dataset import Dataset, Picture
 from .folder_bases import folder_gate, training_captions
-from .host import digest
 from .pictures import bucket_for, crop_for
 
 MAX_HELD_OUT = 16

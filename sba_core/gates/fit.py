@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formula import Rule
-from .gate import Gate
+from ..adapter import Gate
+from ..formula import Rule
 
 # A gate learns to go by certain words from these, with the words added and without.
 PLAIN_PROMPTS = (

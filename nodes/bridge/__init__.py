@@ -1,0 +1,1 @@
+"""All that knows ComfyUI and is not itself a node."""

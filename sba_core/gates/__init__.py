@@ -1,0 +1,1 @@
+"""Starting a gate, and studying one."""
