@@ -1,5 +1,6 @@
 """What training needs from ComfyUI, Diffusers or any other host."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,15 @@ from ..data.cache import Encoders
 from ..gates.study import EmbedTime
 
 SDXL_GUIDANCE = 5.0
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+OUT_OF_MEMORY = re.compile(
+    r"out of memory"  # CUDA, ROCm and MPS
+    r"|_ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN and their kin
+    r"|OUT_OF_(DEVICE_|HOST_)?MEMORY"  # Intel's runtime, and CUDA's driver
+    r"|Invalid buffer size"  # MPS, for one tensor that is too large
+    r"|can't allocate memory"  # the CPU
+    r"|not enough (GPU video )?memory"  # the CPU on Windows, and DirectML
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,26 @@ class Host(Encoders, Protocol):
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto" and device.type == "cuda":
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    """The type that the UNet runs in. `auto` is 16 bits on a card: SDXL takes 9.6 GiB in fp32."""
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    elif device.type == "xpu":
+        native = torch.xpu.is_bf16_supported()
+    else:
+        return torch.float32
+    return torch.bfloat16 if native else torch.float16
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that memory ran out, on any device.
+
+    Only torch's own allocators raise `OutOfMemoryError`. A graph's replay, a library's workspace,
+    Apple's MPS and the CPU raise a `RuntimeError` that says so in its own words.
+    """
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error)) is not None
