@@ -1,0 +1,35 @@
+"""Walks a graph in the API's form, where a linked input is `[node id, output number]`."""
+
+from typing import Any
+
+from ...sba_core.storage import digest
+
+Prompt = dict[str, dict[str, Any]]
+
+
+def sources(prompt: Prompt, node_id: str) -> dict[str, str]:
+    """The node behind each of this node's linked inputs."""
+    found = {}
+    for name, value in prompt[node_id].get("inputs", {}).items():
+        if isinstance(value, list) and len(value) == 2 and str(value[0]) in prompt:
+            found[name] = str(value[0])
+    return found
+
+
+def signatures(prompt: Prompt) -> dict[str, str]:
+    """For each node, a digest of its kind, its inputs and all that feeds it, whatever their ids."""
+    signed: dict[str, str] = {}
+
+    def sign(node_id: str) -> str:
+        if node_id not in signed:
+            signed[node_id] = ""  # ends a cycle
+            node = prompt[node_id]
+            inputs = dict(node.get("inputs", {}))
+            for name, source in sources(prompt, node_id).items():
+                inputs[name] = [sign(source), inputs[name][1]]
+            signed[node_id] = digest([node.get("class_type"), sorted(inputs.items())])
+        return signed[node_id]
+
+    for node_id in prompt:
+        sign(node_id)
+    return signed

@@ -1,0 +1,109 @@
+"""What nodes had to say in a run, kept so that a page can ask for it at any time.
+
+The host's own `ui` results are lost on undo and reload, go to whichever tab is open, and skip
+most cached nodes. So each result is kept here under its node's signature, as the host's cache
+keeps outputs: whenever the host takes a node from its cache, the result that goes with it is found.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+
+from .prompt_graph import Prompt, signatures
+
+MAX_KEPT = 1024
+
+
+@dataclass
+class _Said:
+    """What one node said when it last ran, by the signature of the node that it is about."""
+
+    prompt_id: str
+    about: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+_kept: OrderedDict[str, _Said] = OrderedDict()
+_lock = threading.Lock()  # Nodes write from the host's worker thread, and routes read.
+
+
+def text(lines: Sequence[str]) -> dict[str, Any]:
+    """Shows lines on the running node, and returns them as its `ui` result."""
+    keep("text", list(lines))
+    return {"sba_text": list(lines)}
+
+
+def training(state: dict[str, Any]) -> dict[str, Any]:
+    """Shows `{status, total, loss, held_out, gate}` on the running node; also a `ui` result."""
+    keep("training", dict(state))
+    return {"sba_training": [state]}
+
+
+def keep(kind: str, value: object, node_id: str | None = None) -> None:
+    """Keeps a result about `node_id`, or the running node. Scripts use nodes with no server."""
+    server, context = getattr(PromptServer, "instance", None), get_executing_context()
+    if server is None or context is None:
+        return
+    for _, prompt_id, prompt, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+        signed = signatures(prompt)
+        speaker, subject = signed.get(context.node_id), signed.get(node_id or context.node_id)
+        if prompt_id != context.prompt_id or not speaker or not subject:
+            continue
+        with _lock:
+            said = _kept.pop(speaker, None)
+            if said is None or said.prompt_id != prompt_id:
+                said = _Said(prompt_id)
+            said.about.setdefault(subject, {})[kind] = value
+            _kept[speaker] = said
+            if len(_kept) > MAX_KEPT:
+                _kept.popitem(last=False)
+        server.send_sync("sba.changed", {})
+
+
+@dataclass(frozen=True)
+class Run:
+    """A workflow's latest run. `results` has, for each node, each kind's values."""
+
+    prompt: Prompt = field(default_factory=dict)
+    results: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+    failure: dict[str, Any] | None = None  # the host's `execution_error` message
+
+
+def last_run(workflow_id: str | None) -> Run:
+    """The workflow's run in progress, or else its last in the host's history."""
+    queue = PromptServer.instance.prompt_queue
+    running = [{"prompt": item} for item in queue.get_current_queue_volatile()[0]]
+    for entry in reversed([*queue.get_history().values(), *running]):
+        _, prompt_id, prompt, extra, *_ = entry["prompt"]
+        if workflow_id and _workflow_id(extra) == workflow_id:
+            messages = dict((entry.get("status") or {}).get("messages", []))
+            # The host tells which nodes were cached only once the run has ended.
+            cached = messages.get("execution_cached", {}).get("nodes", prompt)
+            return Run(prompt, _results(prompt_id, prompt, cached), messages.get("execution_error"))
+    return Run()
+
+
+def _workflow_id(extra: dict[str, Any]) -> object:
+    try:
+        return extra["extra_pnginfo"]["workflow"]["id"]
+    except (KeyError, TypeError):  # A prompt from the API needs no workflow.
+        return None
+
+
+def _results(prompt_id: str, prompt: Prompt, cached: Any) -> dict[str, dict[str, list[Any]]]:
+    signed = signatures(prompt)
+    by_subject: dict[str, dict[str, list[Any]]] = {}
+    with _lock:
+        for node_id, signature in signed.items():
+            said = _kept.get(signature)
+            if said is None or (said.prompt_id != prompt_id and node_id not in cached):
+                continue
+            _kept.move_to_end(signature)
+            for subject, kinds in said.about.items():
+                for kind, value in kinds.items():
+                    by_subject.setdefault(subject, {}).setdefault(kind, []).append(value)
+    return {node_id: by_subject.get(signature, {}) for node_id, signature in signed.items()}
