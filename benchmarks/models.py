@@ -1,5 +1,6 @@
 """SDXL UNets with random weights: full size on a GPU, and a fifth as wide on a CPU."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +11,9 @@ from .measuring import CUDA
 
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 FULL = 320, (2, 10)  # channels, and transformer blocks at the two lower levels
-DEFAULT = FULL if CUDA else (64, FULL[1])
+# A rehearsal shows that each benchmark runs, at the least size. Its figures mean nothing.
+REHEARSAL = os.environ.get("SBA_REHEARSAL") == "1"
+DEFAULT = (64, (1, 1)) if REHEARSAL else FULL if CUDA else (64, FULL[1])
 POOLED, CONTEXT, LABEL = 1280, 2048, 2816
 
 
