@@ -1,35 +1,61 @@
 """Nodes that give the trainer its pictures."""
 
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
-from comfy_api.latest import io
+import folder_paths
+from comfy_api.latest import io, ui
 
-from ..sba_core.data.dataset import list_files, read_dataset
+from ..sba_core.data.dataset import read_dataset
+from ..sba_core.data.files import list_files, stamp
+from ..sba_core.demo.dataset import demo_dataset
 from ..sba_core.errors import SBAError
+from ..sba_core.report.dataset_report import report_lines, thumbnail_sheet
 from ..sba_core.storage import digest
-from .bridge import folders, inputs, sdxl
+from .bridge import input_folders, inputs, pictures, results, sdxl
 
 CATEGORY = f"{inputs.CATEGORY}/training"
 NONE = "(none)"
+DEMO = "(demo pictures)"
+NAMES_IN_A_LINE = 8
 DatasetSocket = io.Custom("SBA_DATASET")
+
+
+def cache_folder() -> Path:
+    """Where checked and encoded pictures are kept between runs."""
+    return Path(folder_paths.get_user_directory(), "sba_cache")
+
+
+def chosen_folder(name: str) -> Path:
+    """The folder that a value of the `folder` widget stands for."""
+    return demo_dataset(cache_folder()) if name == DEMO else input_folders.find(name)
 
 
 class SBADataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        found = folders.input_folders()
+        found = input_folders.listed()
         return io.Schema(
             node_id="SBADataset",
             display_name="SBA Dataset",
             category=CATEGORY,
-            description="A folder of pictures and captions in ComfyUI's input folder.",
+            description="Reads a folder of pictures and captions, and shows what it found.",
+            is_output_node=True,  # so that a folder can be checked without training on it
             inputs=[
-                io.Combo.Input("folder", found, tooltip="Pictures at any depth, with captions."),
+                io.Combo.Input(
+                    "folder",
+                    [*found, DEMO],
+                    tooltip="A folder in ComfyUI's input folder, with pictures at any depth.",
+                ),
                 io.String.Input(
-                    "trigger", tooltip="Words put before every caption that lacks them."
+                    "trigger",
+                    tooltip="The word that will call the look. Captions that lack it get it.",
                 ),
                 io.Boolean.Input(
-                    "folders_as_bases", default=False, tooltip="Make each subfolder a named basis."
+                    "folders_as_bases",
+                    default=False,
+                    tooltip="Train a look for each subfolder, called by that folder's name.",
                 ),
                 io.Combo.Input(
                     "regularisation", [NONE, *found], tooltip="Pictures of what must not change."
@@ -39,20 +65,38 @@ class SBADataset(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(cls, folder: str | None, regularisation: str | None) -> bool | str:
+        """Takes the place of the host's check, which refuses a folder that the list leaves out."""
+        try:
+            for name in (folder, regularisation):
+                if name not in (None, NONE, DEMO):  # A linked input has no value yet.
+                    input_folders.find(str(name))
+        except SBAError as error:
+            return str(error)
+        return True
+
+    @classmethod
     def fingerprint_inputs(cls, folder: str, regularisation: str = NONE, **_: Any) -> object:
-        read = [folders.input_folder(name) for name in (folder, regularisation) if name != NONE]
-        return digest([folders.stamp(file) for path in read for file in list_files(path)])
+        stamps = []
+        for name in (folder, regularisation):
+            if name != NONE:
+                stamps += map(stamp, list_files(chosen_folder(name)))
+        return digest(stamps)
 
     @classmethod
     def execute(
         cls, folder: str, trigger: str, folders_as_bases: bool, regularisation: str = NONE
     ) -> io.NodeOutput:
-        others = None if regularisation == NONE else folders.input_folder(regularisation)
-        dataset = read_dataset(folders.input_folder(folder), trigger, folders_as_bases, others)
-        lines = [f"{len(dataset.pictures)} pictures. The first: {dataset.pictures[0].caption}"]
-        if dataset.basis_names:
-            lines.append(f"Bases: {', '.join(dataset.basis_names)}")
-        return io.NodeOutput(dataset, ui={"sba_text": lines})
+        others = None if regularisation == NONE else chosen_folder(regularisation)
+        dataset = read_dataset(
+            chosen_folder(folder), trigger, folders_as_bases, others, cache_folder()
+        )
+        lines = report_lines(dataset, NAMES_IN_A_LINE)
+        thumbnails, shown = thumbnail_sheet(dataset)
+        if shown < len(dataset.pictures) + len(dataset.regularisation):
+            lines.append(f"The sheet shows {shown} of the pictures.")
+        preview = ui.PreviewImage(pictures.as_image([thumbnails])).as_dict()
+        return io.NodeOutput(dataset, ui=results.text(lines) | preview)
 
 
 class SBADatasetFromLatents(io.ComfyNode):
@@ -76,7 +120,9 @@ class SBADatasetFromLatents(io.ComfyNode):
     @classmethod
     def execute(cls, latents: list[Any], conditioning: list[Any]) -> io.NodeOutput:
         samples = [sample for batch in latents for sample in batch["samples"]]
-        texts = [(one[0][0], sdxl.pooled_of([one])) for group in conditioning for one in group]
+        texts = []
+        for group in conditioning:
+            texts += [(one[0][0], sdxl.pooled_of([one])) for one in group]
         if len(texts) not in (1, len(samples)):
             raise SBAError(f"There are {len(samples)} latents and {len(texts)} conditionings.")
-        return io.NodeOutput([(s, *texts[i % len(texts)]) for i, s in enumerate(samples)])
+        return io.NodeOutput([(sample, *text) for sample, text in zip(samples, cycle(texts))])

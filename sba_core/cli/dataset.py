@@ -1,13 +1,17 @@
-"""`sba dataset`."""
+"""`sba dataset`. The list goes to standard output, and the report on it to standard error."""
 
 import argparse
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from ..data.dataset import Picture, read_dataset
-from ..data.pictures import bucket_for, fitted
+from ..data.files import MAX_FILES
+from ..data.inspection import READERS
+from ..data.pictures import Size, bucket_for, fitted
 from ..errors import SBAError
+from ..report.dataset_report import report_lines
 from ..training.settings import Settings
 
 
@@ -15,27 +19,48 @@ def dataset(args: argparse.Namespace) -> None:
     resolution = Settings(resolution=args.resolution).resolution or 1024
     if args.preview and args.preview.resolve().is_relative_to(args.data.resolve()):
         raise SBAError("Previews inside the dataset would be trained on. Choose another folder.")
-    pictures = read_dataset(args.data, args.trigger, args.folders_as_bases).pictures
+    found = read_dataset(args.data, args.trigger, args.folders_as_bases)
+    buckets = {picture: bucket_for(picture.size, resolution) for picture in found.pictures}
 
-    rows = []
-    for picture in pictures:
-        bucket = bucket_for(picture.size, resolution)
-        size, fit = "{}x{}".format(*picture.size), "{}x{}".format(*bucket)
-        rows.append({
-            "path": picture.name, "caption": picture.caption, "repeats": picture.repeats,
-            "size": picture.size, "bucket": bucket,
-        })  # fmt: skip
-        if not args.json:
-            print(f"{picture.name}  {size} -> {fit}  x{picture.repeats}  {picture.caption}")
+    if args.json:
+        print(json.dumps([_as_json(picture, bucket) for picture, bucket in buckets.items()]))
+    else:
+        for picture, bucket in buckets.items():
+            sizes = f"{_as_text(picture.size)} -> {_as_text(bucket)}"
+            print(f"{picture.name}  {sizes}  x{picture.repeats}  {picture.caption}")
+        print(f"{len(buckets)} pictures", flush=True)
+
+    remarks = report_lines(found, names_in_a_line=MAX_FILES)
+    remarks[0] = f"To train on: {remarks[0]}"
+    for picture, bucket in buckets.items():
         if picture.is_small(bucket):
-            print(f"{picture.name} is small: {size} is enlarged to {fit}.", file=sys.stderr)
-    print(json.dumps(rows) if args.json else f"{len(rows)} pictures")
-
-    def write_preview(picture: Picture) -> None:
-        path = args.preview / f"{picture.name}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fitted(picture.path, bucket_for(picture.size, resolution)).save(path, compress_level=1)
-
+            sizes = f"{_as_text(picture.size)} is enlarged to {_as_text(bucket)}"
+            remarks.append(f"{picture.name} is small: {sizes}.")
+    for remark in remarks:
+        print(remark, file=sys.stderr)
     if args.preview:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(write_preview, pictures))
+        _write_previews(buckets, args.preview)
+
+
+def _as_json(picture: Picture, bucket: Size) -> dict[str, object]:
+    return {
+        "path": picture.name,
+        "caption": picture.caption,
+        "repeats": picture.repeats,
+        "size": picture.size,
+        "bucket": bucket,
+    }
+
+
+def _as_text(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def _write_previews(buckets: dict[Picture, Size], folder: Path) -> None:
+    def write(picture: Picture) -> None:
+        path = folder / f"{picture.name}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fitted(picture.read(), buckets[picture]).save(path, compress_level=1)
+
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(write, buckets))

@@ -1,27 +1,31 @@
 """Latents and text embeddings on disk, named by all that they depend on."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import SBAError
 from ..storage import digest, read_tensors, write_tensors
-from .dataset import Picture
-from .pictures import Size, fitted, to_pixels
+from .inspection import READERS, PictureFile
+from .pictures import Size, fitted, fitted_mask, to_pixels
 
 LAYOUT = 1  # Raise it when pictures or captions come to be prepared in another way.
 PROBE_TEXT = "a photo of a red fox in the snow, 1girl, masterpiece, oil painting"
-READERS = min(8, os.cpu_count() or 1)
+
+Counter = Callable[[int, int], None]  # done, total
+Job = tuple[PictureFile, Size]  # a file and its bucket
 
 
 class Encoders(Protocol):
+    """A host's VAE and text encoders."""
+
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         """`[1, 3, H, W]` in 0 to 1, to a latent on the UNet's scale."""
 
@@ -31,18 +35,22 @@ class Encoders(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A cached text embedding."""
+
     key: str
     tokens: int
 
 
 class Cache:
-    """Encoders are known by what they make of a probe.
+    """A folder of encoded pictures and texts, each found by its key.
 
-    That follows a new checkpoint, a merged LoRA, clip skip and precision alike, in any host.
+    Keys depend on what the encoders make of a probe. That follows a new checkpoint, a merged LoRA,
+    clip skip and precision alike, in any host.
     """
 
     def __init__(self, folder: Path, host: Encoders) -> None:
-        self.folder, self.host = folder, host
+        self.folder = folder
+        self.host = host
         probe = torch.arange(3 * 64 * 64).view(1, 3, 64, 64).square() % 251 / 250
         self._vae = digest(LAYOUT, host.encode_pixels(probe))
         self._text = digest(LAYOUT, *host.encode_text(PROBE_TEXT))
@@ -50,14 +58,20 @@ class Cache:
     def latent(self, key: str) -> Tensor:
         return read_tensors(self._path(key))[0]["latent"]
 
+    def mask(self, key: str) -> Tensor:
+        """`[1, h, w]` in 0 to 1, at the latent's size."""
+        return read_tensors(self._path(key))[0]["mask"]
+
     def embedding(self, text: Text) -> tuple[Tensor, Tensor]:
+        """The context `[tokens, d]` and the pooled text `[d]`."""
         tensors = read_tensors(self._path(text.key))[0]
         return tensors["context"], tensors["pooled"]
 
     def add_caption(self, caption: str) -> Text:
         key = digest(self._text, caption)
-        if cached := self._read(key):
-            return Text(key, len(cached["context"]))
+        shape = self._shape(key, "context")
+        if shape:
+            return Text(key, shape[0])
         return self.add_embedding(*self.host.encode_text(caption), key=key)
 
     def add_embedding(self, context: Tensor, pooled: Tensor, key: str = "") -> Text:
@@ -71,25 +85,43 @@ class Cache:
         return key
 
     def add_pictures(
-        self, pictures: Sequence[tuple[Picture, Size]], progress: Callable[[int, int], None]
+        self, jobs: Sequence[Job], count: Counter, mirrored: bool = False
     ) -> list[str]:
-        """Each picture's latent in its bucket. Files are decoded while the VAE works."""
-        keys = [digest(self._vae, picture.digest, bucket) for picture, bucket in pictures]
-        jobs = {key: job for key, job in zip(keys, pictures, strict=True) if not self._read(key)}
-        loaded = _read_ahead(list(jobs.values()))
-        for done, (key, pixels) in enumerate(zip(jobs, loaded, strict=True), 1):
-            self.add_latent(self.host.encode_pixels(pixels)[0], jobs[key][0].name, key)
-            progress(done, len(jobs))
+        """The key of each picture's latent. Files are decoded while the VAE works."""
+        side = ["mirrored"] if mirrored else []
+        keys = [digest(self._vae, file.digest, bucket, *side) for file, bucket in jobs]
+        missing = self._missing(keys, jobs, "latent")
+        loaded = _read_ahead(_load_pixels, missing.values())
+        for done, (key, pixels) in enumerate(zip(missing, loaded, strict=True), 1):
+            # A VAE is not symmetric, so it is the picture that is mirrored, and not its latent.
+            latent = self.host.encode_pixels(pixels.flip(-1) if mirrored else pixels)[0]
+            self.add_latent(latent, missing[key][0].path.name, key)
+            count(done, len(missing))
+        return keys
+
+    def add_masks(self, jobs: Sequence[Job], count: Counter) -> list[str]:
+        """The key of each mask, cropped to its picture's bucket."""
+        keys = [digest(LAYOUT, "mask", file.digest, bucket) for file, bucket in jobs]
+        missing = self._missing(keys, jobs, "mask")
+        loaded = _read_ahead(_load_mask, missing.values())
+        for done, (key, mask) in enumerate(zip(missing, loaded, strict=True), 1):
+            self._write(key, "A mask", mask=mask)
+            count(done, len(missing))
         return keys
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
 
-    def _read(self, key: str) -> dict[str, Tensor] | None:
-        """None if it is absent, or was cut short by a crash."""
+    def _missing(self, keys: list[str], jobs: Sequence[Job], tensor: str) -> dict[str, Job]:
+        pairs = zip(keys, jobs, strict=True)
+        return {key: job for key, job in pairs if not self._shape(key, tensor)}
+
+    def _shape(self, key: str, tensor: str) -> list[int] | None:
+        """A cached tensor's shape, from the header. None if its file is absent or cut short."""
         try:
-            return read_tensors(self._path(key))[0]
-        except SBAError:
+            with safe_open(self._path(key), "pt") as file:
+                return file.get_slice(tensor).get_shape()
+        except (SafetensorError, OSError):
             return None
 
     def _write(self, key: str, what: str, **tensors: Tensor) -> None:
@@ -101,12 +133,24 @@ class Cache:
         write_tensors(self._path(key), tensors, {}, durable=False)
 
 
-def _read_ahead(jobs: Sequence[tuple[Picture, Size]]) -> Iterator[Tensor]:
-    """In order, with only a few in memory. `Executor.map` would run ahead without bound."""
+def _load_pixels(file: PictureFile, bucket: Size) -> Tensor:
+    return to_pixels(fitted(file.read(), bucket))
+
+
+def _load_mask(file: PictureFile, bucket: Size) -> Tensor:
+    mask = fitted_mask(file.read(), (bucket[0] // 8, bucket[1] // 8))
+    return to_pixels(mask.convert("RGB"))[0, :1]
+
+
+def _read_ahead(
+    load: Callable[[PictureFile, Size], Tensor], jobs: Iterable[Job]
+) -> Iterator[Tensor]:
+    """Each job's result in order, with only a few in memory. `Executor.map` would hold them all."""
     with ThreadPoolExecutor(READERS) as pool:
         pending: deque[Future[Tensor]] = deque()
         for job in jobs:
-            pending.append(pool.submit(lambda p, bucket: to_pixels(fitted(p.path, bucket)), *job))
+            pending.append(pool.submit(load, *job))
             if len(pending) > READERS:
                 yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        for future in pending:
+            yield future.result()

@@ -1,86 +1,146 @@
-"""Finds each picture's caption, and adds or removes words in it."""
+"""Finds each picture's caption: in a file beside it, in a table, or under a name that is close."""
 
-import json
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import SBAError
+from .caption_tables import is_table, read_table
+from .files import composed, portable_name, read_text
+from .pictures import SUFFIXES
 
 MAX_CAPTION = 10_000  # characters
-MAX_FILE_BYTES = 2**30
-JSONL_KEYS = ("text", "caption", "prompt")
+CAPTION_SUFFIXES = frozenset({".txt", ".caption"})
+# Text files that people keep among their pictures, and that are nobody's caption.
+NOTES = re.compile(
+    r"(read_?me|licen[cs]e|credits|notes?|todo|urls?|links|sources?|info|requirements|classes"
+    r"|(sample_|test_)?prompts?|(dataset_)?tags|triggers?)\b",
+    re.IGNORECASE,
+)
+# Files that look as if they hold captions. Those that give none must not pass in silence.
+UNREAD = re.compile(
+    r"(metadata|captions?|meta_cap|meta_lat)\.(json|jsonl|csv|tsv|parquet|xlsx)|.+\.(tags|wd14)",
+    re.IGNORECASE,
+)
 
 
-def composed(text: str) -> str:
-    """macOS stores accents in names as separate characters, and other systems don't."""
-    return unicodedata.normalize("NFC", text)
+@dataclass(frozen=True)
+class Source:
+    """One place that gives a caption: a file of its own, or a row of a table."""
+
+    file: Path
+    target: Path  # the picture that it names, with or without its suffix
+    line: int = 0  # in a table,
+    listed: str = ""  # with the row's caption
+
+    def text(self) -> str:
+        return self.listed if self.line else read_text(self.file)
+
+    def describe(self, folder: Path) -> str:
+        name = self.file.relative_to(folder).as_posix()
+        return f"{name} (line {self.line}, {self.target.name})" if self.line else name
 
 
 class CaptionIndex:
-    """The caption files among `files`, read when asked for."""
+    """The captions among a folder's files. A picture's own file is read when it is asked for."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._sidecars: dict[str, list[Path]] = defaultdict(list)
-        self._listed: dict[str, dict[Path, str]] = defaultdict(dict)
+    def __init__(self, folder: Path, files: list[Path], more_suffixes: Iterable[str] = ()) -> None:
+        self._folder = folder
+        self._suffixes = CAPTION_SUFFIXES.union(more_suffixes)
+        self._sidecars: dict[str, list[Source]] = defaultdict(list)
+        self._rows: dict[str, list[Source]] = defaultdict(list)
+        self._unread: list[Source] = []
         for file in files:
-            if file.suffix.lower() in (".txt", ".caption"):
-                self._sidecars[_key(file.with_suffix("")).casefold()].append(file)
-            elif file.name.lower() == "metadata.jsonl":
-                for name, text in _read_jsonl(file):
-                    self._listed[_key(file.parent / name.replace("\\", "/"))][file] = text
+            self._add(file)
+
+        self._sources = {}
+        for file in files:
+            if file.suffix.lower() in SUFFIXES:
+                self._sources[file] = self._sources_of(file)
+
+    def has(self, picture: Path) -> bool:
+        """Whether a file or a row is this picture's, even an empty one."""
+        return bool(self._sources[picture])
 
     def caption(self, picture: Path) -> str:
-        """Empty if it has none."""
-        found = dict(self._listed.get(_key(picture), {}))
-        for stem in (_key(picture.with_suffix("")), _key(picture)):  # a.txt, a.png.txt
-            alike = self._sidecars.get(stem.casefold(), [])
-            exact = [file for file in alike if _key(file.with_suffix("")) == stem]
-            found |= {file: _read_text(file) for file in exact or alike}
-        texts = {" ".join(composed(text).split()): file for file, text in found.items()}
-        texts.pop("", None)
-        if len(texts) > 1:
-            names = " and ".join(sorted(file.name for file in texts.values()))
-            raise SBAError(f"{names} give it different captions. Keep one.")
-        for text, file in texts.items():
+        """Its text, with its lines as they were written. Empty if it has none."""
+        distinct: dict[str, tuple[Source, str]] = {}
+        for source in self._sources[picture]:
+            text = composed(source.text()).strip()
             if len(text) > MAX_CAPTION:
-                raise SBAError(f"its caption in {file.name} is over {MAX_CAPTION:,} characters.")
-        return next(iter(texts), "")
-
-
-def _key(path: Path) -> str:
-    return composed(path.as_posix())
-
-
-def _read_text(file: Path) -> str:
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise SBAError(f"{file.name} is over 1 GiB.")
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        if "\0" not in text:  # UTF-16 without a byte order mark is valid UTF-8, full of these.
+                name = source.describe(self._folder)
+                raise SBAError(f"its caption in {name} is over {MAX_CAPTION:,} characters.")
+            if text:
+                distinct[" ".join(text.split())] = source, text
+        if len(distinct) > 1:
+            names = sorted(source.describe(self._folder) for source, _ in distinct.values())
+            raise SBAError(f"{' and '.join(names)} give it different captions. Keep one.")
+        for _, text in distinct.values():
             return text
-    except UnicodeDecodeError:
-        pass
-    raise SBAError(f"{file.name} is not UTF-8. Save it as UTF-8.")
+        return ""
+
+    def strays(self) -> list[Source]:
+        """The captions that belong to no picture."""
+        claimed = {source for sources in self._sources.values() for source in sources}
+        strays = list(self._unread)
+        for sources in (*self._sidecars.values(), *self._rows.values()):
+            strays += [source for source in sources if source not in claimed]
+        return [source for source in strays if not NOTES.match(source.file.name)]
+
+    def adopt(self, pictures: list[Path], strays: list[Source]) -> dict[Path, Source]:
+        """Gives strays to pictures that lack a caption, where only one pairing is possible.
+
+        Their names must agree but for letter case, suffixes and folders. A stray under a folder
+        such as `ink` stays with the pictures under a folder of that name, if there are any.
+        """
+        picture_folders: set[str] = set()
+        namesakes = defaultdict(list)
+        for picture in pictures:
+            picture_folders |= _folder_names(picture)
+            namesakes[self._bare_name(picture)].append(picture)
+
+        offers = defaultdict(list)
+        for stray in strays:
+            home = _folder_names(stray.target) & picture_folders
+            candidates = namesakes[self._bare_name(stray.target)]
+            fitting = [picture for picture in candidates if home <= _folder_names(picture)]
+            if len(fitting) == 1 and not self.has(fitting[0]) and stray not in self._unread:
+                offers[fitting[0]].append(stray)
+        self._sources.update(offers)  # Two that differ are refused when the caption is read.
+        return {picture: sources[0] for picture, sources in offers.items()}
+
+    def _add(self, file: Path) -> None:
+        if file.suffix.lower() in self._suffixes:
+            source = Source(file, file.with_suffix(""))
+            self._sidecars[portable_name(source.target).casefold()].append(source)
+            return
+        rows = read_table(file) if is_table(file) else []
+        for row in rows:
+            source = Source(file, file.parent / row.name.replace("\\", "/"), row.line, row.text)
+            self._rows[portable_name(source.target)].append(source)
+        if not rows and UNREAD.fullmatch(file.name):
+            self._unread.append(Source(file, file))
+
+    def _sources_of(self, picture: Path) -> list[Source]:
+        name = portable_name(picture)
+        sources = list(self._rows.get(name, []))
+        for stem in (name.removesuffix(picture.suffix), name):  # a.txt, a.png.txt
+            alike = self._sidecars.get(stem.casefold(), [])
+            exact = [source for source in alike if portable_name(source.target) == stem]
+            sources += exact or alike
+        return sources
+
+    def _bare_name(self, path: Path) -> str:
+        """`a` for `A.PNG`, `a.txt` and `a.png.txt`."""
+        while path.suffix.lower() in SUFFIXES or path.suffix.lower() in self._suffixes:
+            path = path.with_suffix("")
+        return composed(path.name).strip().casefold()
 
 
-def _read_jsonl(file: Path) -> Iterable[tuple[str, str]]:
-    for number, line in enumerate(_read_text(file).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-            name, text = row["file_name"], next(row[key] for key in JSONL_KEYS if key in row)
-        except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
-            name = text = None
-        if not isinstance(name, str) or not isinstance(text, str):
-            raise SBAError(
-                f"{file.name}, line {number}: expected a JSON object with the texts file_name "
-                f"and one of {', '.join(JSONL_KEYS)}."
-            )
-        yield name, text
+def _folder_names(path: Path) -> set[str]:
+    return set(portable_name(path.parent).casefold().split("/"))
 
 
 def _mention(phrase: str) -> re.Pattern[str]:

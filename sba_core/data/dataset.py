@@ -1,36 +1,33 @@
 """Reads a training folder: which pictures it has, with what captions, how often."""
 
-import hashlib
-import os
-import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from io import BytesIO
 from pathlib import Path
-
-from PIL import Image
 
 from ..adapter import MAX_BASES
 from ..errors import SBAError, some_of
-from .captions import CaptionIndex, composed, with_phrase
-from .pictures import SUFFIXES, Size, decode
+from .captions import CaptionIndex, with_phrase
+from .files import list_files
+from .inspection import PictureFile, inspect_files, unusable
+from .kohya_config import read_config
+from .layout import Layout, plain_name
+from .notes import Note
+from .pictures import Size, shape_difference
+from .tags import KEEP_MARK, without_marks
 
-MAX_FILES = 1_000_000
-MAX_PICTURE_BYTES = 2**30
-# kohya's `10_red fox`. Four digits are a year, and digits alone after the mark are a date.
-COUNTED_FOLDER = re.compile(r"(\d{1,3})_(?=.*[^\W\d_])(.+)")
+MASK_SHAPE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
-    path: Path
+class Picture(PictureFile):
+    """One picture to train on."""
+
     name: str  # relative to the dataset, with forward slashes
     caption: str
     repeats: int
-    size: Size  # upright
-    digest: str  # of the file's bytes
-    basis: int | None = None
+    basis: int | None = None  # the number of its look, if each subfolder is one
+    mask: PictureFile | None = None
+    kept_tags: frozenset[str] = frozenset()  # those that the caption marks with |||
 
     def is_small(self, bucket: Size) -> bool:
         """Whether it must be enlarged enough to blur."""
@@ -39,10 +36,13 @@ class Picture:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A folder's pictures, checked but not yet encoded."""
+
     pictures: list[Picture]
     trigger: str = ""
-    basis_names: tuple[str, ...] = ()  # set if each subfolder is a basis
+    basis_names: tuple[str, ...] = ()  # set if each subfolder is a look
     regularisation: tuple[Picture, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 def read_dataset(
@@ -50,88 +50,163 @@ def read_dataset(
     trigger: str = "",
     folders_as_bases: bool = False,
     regularisation: Path | None = None,
+    cache: Path | None = None,
 ) -> Dataset:
+    """Reads and checks a folder. With a `cache` folder, unchanged pictures are not read again."""
     trigger = " ".join(trigger.split())
-    pictures = _read_folder(folder, trigger, folders_as_bases)
-    others = tuple(_read_folder(regularisation, "", False)) if regularisation else ()
-    kept_apart = {picture.path for picture in others}  # One folder may lie inside the other.
-    pictures = [picture for picture in pictures if picture.path not in kept_apart]
+    others: dict[Path, Picture] = {}
+    notes: list[Note] = []
+    if regularisation:
+        apart = _Folder(regularisation, regularising=True)
+        others = {picture.path: picture for picture in apart.read(cache)}
+        notes = apart.notes()
+
+    main = _Folder(folder, trigger, folders_as_bases, leaving_out=frozenset(others))
+    pictures = []
+    for picture in main.read(cache):
+        if main.layout.pictures[picture.path].regularising:
+            others[picture.path] = picture
+        elif picture.repeats or not folders_as_bases:
+            pictures.append(picture)
+    notes = main.notes() + notes
     if not any(picture.repeats for picture in pictures):
-        raise SBAError(f"{folder.name} has no pictures to train on.")
-    if not folders_as_bases:
-        return Dataset(pictures, trigger, (), others)
+        raise _no_pictures(folder, notes)
 
-    if loose := [picture.name for picture in pictures if not _subfolder(picture.name)]:
-        raise SBAError(f"Each subfolder is to be a basis, but {some_of(loose)} is in none.")
-    names = tuple(sorted({_subfolder(picture.name) for picture in pictures if picture.repeats}))
-    if not 2 <= len(names) <= MAX_BASES:
-        raise SBAError(f"{folder.name} has {len(names)} subfolders; bases need 2 to {MAX_BASES}.")
-    pictures = [replace(p, basis=names.index(_subfolder(p.name))) for p in pictures if p.repeats]
-    return Dataset(pictures, trigger, names, others)
+    names = []
+    if folders_as_bases:
+        names = main.look_names()
+        pictures = [replace(p, basis=names.index(main.look_of(p.path))) for p in pictures]
+    return Dataset(pictures, trigger, tuple(names), tuple(others.values()), tuple(notes))
 
 
-def list_files(folder: Path) -> list[Path]:
-    """All files that aren't hidden, in the same order on every system."""
-    if not folder.is_dir():
-        raise SBAError(f"{folder} is not a folder.")
-
-    def walk(directory: Path, above: frozenset[Path]) -> Iterator[Path]:
-        if (real := directory.resolve()) in above:  # a link back to a folder that holds it
-            return
-        for entry in os.scandir(directory):
-            if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
-                path = Path(entry.path)
-                yield from walk(path, above | {real}) if entry.is_dir() else [path]
-
-    files = [file for file, _ in zip(walk(folder, frozenset()), range(MAX_FILES + 1), strict=False)]
-    if len(files) > MAX_FILES:
-        raise SBAError(f"{folder.name} has over {MAX_FILES:,} files.")
-    return sorted(files, key=lambda file: composed(file.as_posix()))
+def look_names(folder: Path) -> list[str]:
+    """The looks that a folder of folders gives, in the sliders' order. No picture is opened."""
+    return _Folder(folder, folders_as_looks=True).look_names()
 
 
-def _read_folder(folder: Path, trigger: str, folders_as_bases: bool) -> list[Picture]:
-    folder = folder.resolve()
-    files = list_files(folder)
-    captions = CaptionIndex(files)
+class _Folder:
+    """One chosen folder, with its files sorted and its captions found."""
 
-    def read(path: Path) -> Picture | str:
-        name = path.relative_to(folder).as_posix()
-        folders = [folder.name, *name.split("/")[:-1]]
-        counted = next(filter(None, map(COUNTED_FOLDER.fullmatch, reversed(folders))), None)
-        try:
-            size, digest = _inspect(path)
-            caption = captions.caption(path) or (composed(counted[2]) if counted else "")
-        except (SBAError, OSError) as error:
-            return f"{name}: {error}"
-        caption = with_phrase(caption or (_subfolder(name) if folders_as_bases else ""), trigger)
+    def __init__(
+        self,
+        folder: Path,
+        trigger: str = "",
+        folders_as_looks: bool = False,
+        regularising: bool = False,
+        leaving_out: frozenset[Path] = frozenset(),  # One chosen folder may lie inside the other.
+    ) -> None:
+        self.folder = folder.resolve()
+        self.trigger = trigger
+        self.folders_as_looks = folders_as_looks
+        self.regularising = regularising
+        files = list_files(self.folder)
+        config = read_config(self.folder, files)
+        self.captions = CaptionIndex(self.folder, files, config.caption_suffixes if config else ())
+        self.layout = Layout(self.folder, files, config, self.captions.has)
+        for path in leaving_out:
+            self.layout.pictures.pop(path, None)
+        self.top = self.layout.top()
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # the names that each is about
+
+    def read(self, cache: Path | None) -> list[Picture]:
+        """Its pictures, or one error that names all that can't be used."""
+        layout = self.layout
+        if self.regularising and not layout.pictures:
+            raise _no_pictures(self.folder, self.notes())
+        files = inspect_files(self.folder, [*layout.pictures, *layout.masks.values()], cache)
+        self._place_stray_captions()
+        pictures, problems = [], []
+        for path in layout.pictures:
+            mask = files[layout.masks[path]] if path in layout.masks else None
+            try:
+                pictures.append(self._picture(files[path], mask))
+            except (SBAError, OSError) as error:
+                problems.append(f"{layout.name(path)}: {error}")
+        if problems:
+            raise unusable(self.folder, problems)
+        return pictures
+
+    def notes(self) -> list[Note]:
+        remarks = [Note(text, tuple(names)) for text, names in self.remarks.items()]
+        return remarks + self.layout.notes()
+
+    def look_of(self, picture: Path) -> str:
+        """The name of its subfolder, or "" if it lies in none."""
+        folders = picture.parent.parts[len(self.top.parts) :]
+        return plain_name(folders[0]) if folders else ""
+
+    def look_names(self) -> list[str]:
+        by_look = defaultdict(list)
+        for path, subset in self.layout.pictures.items():
+            if subset.repeats and not subset.regularising:
+                by_look[self.look_of(path)].append(self.layout.name(path))
+        if "" in by_look:
+            loose = some_of(by_look[""])
+            raise SBAError(f"Each subfolder is to be a look, but {loose} is in none.")
+        if len(by_look) > MAX_BASES:
+            raise SBAError(
+                f"{self.folder.name} has {len(by_look)} subfolders; an adapter holds up to "
+                f"{MAX_BASES} looks."
+            )
+        return sorted(by_look)
+
+    def _place_stray_captions(self) -> None:
+        """Pairs captions that match no picture with pictures that lack one, or refuses both."""
+        layout, captions = self.layout, self.captions
+        for picture, source in captions.adopt(list(layout.pictures), captions.strays()).items():
+            pair = f"{source.describe(self.folder)} for {layout.name(picture)}"
+            self.remarks["Captions found under another name"].append(pair)
+
+        strays = []
+        for source in captions.strays():
+            if layout.holds_subject(source.file):
+                strays.append(source.describe(self.folder))
+        lacking = []
+        for path, subset in layout.pictures.items():
+            if subset.repeats and not subset.regularising and not captions.has(path):
+                lacking.append(layout.name(path))
+        if strays and lacking:
+            raise SBAError(
+                f"In {self.folder.name}, no caption was found for {some_of(lacking)}, and no "
+                f"picture for {some_of(strays)}. Name each caption as its picture (a.txt beside "
+                "a.png), or move those that aren't needed out of the folder. A table must be "
+                "metadata.csv or metadata.jsonl, with the columns file_name and text."
+            )
+        if strays:
+            self.remarks["Captions with no picture"] = strays
+
+    def _picture(self, file: PictureFile, mask: PictureFile | None) -> Picture:
+        name = self.layout.name(file.path)
+        subset = self.layout.pictures[file.path]
+        if mask and shape_difference(file.size, mask.size) > MASK_SHAPE_TOLERANCE:
+            sizes = "{}x{} and the picture {}x{}".format(*mask.size, *file.size)
+            raise SBAError(f"its mask {mask.path.name} has another shape: it is {sizes}.")
+        if not subset.repeats:
+            self.remarks["Not trained on, as their folder has 0 repeats"].append(name)
+
+        written = self.captions.caption(file.path)
+        if "\n" in written:
+            self.remarks["Captions of several lines, read whole as one line"].append(name)
+        if KEEP_MARK in written:
+            self.remarks[f"Captions in which {KEEP_MARK} marks tags to keep"].append(name)
+        caption, kept_tags = without_marks(written)
+
+        is_subject = not (subset.regularising or self.regularising)
         if not caption:
-            return f"{name}: it has no caption. Add {path.stem}.txt, or give a trigger word."
-        return Picture(path, name, caption, int(counted[1]) if counted else 1, size, digest)
-
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        results = list(pool.map(read, (f for f in files if f.suffix.lower() in SUFFIXES)))
-    if problems := [result for result in results if isinstance(result, str)]:
-        raise SBAError("\n  ".join([f"Some pictures in {folder.name} can't be used:", *problems]))
-    if not results:
-        raise SBAError(f"{folder.name} has no pictures.")
-    return [result for result in results if isinstance(result, Picture)]
-
-
-def _inspect(path: Path) -> tuple[Size, str]:
-    """Decodes the whole file, as only that shows a cut-off one."""
-    if not path.is_file() or path.stat().st_size > MAX_PICTURE_BYTES:
-        raise SBAError("it is not a plain file of at most 1 GiB.")
-    data = path.read_bytes()
-    try:
-        return decode(BytesIO(data), 1)[1], hashlib.sha256(data).hexdigest()
-    except Image.UnidentifiedImageError:
-        raise SBAError("it is not a picture in a format that Pillow reads.") from None
-    except Exception as error:  # Pillow's decoders raise all kinds.
-        raise SBAError(f"it can't be read ({error}).") from None
+            look = self.look_of(file.path) if is_subject and self.folders_as_looks else ""
+            caption = subset.class_caption or look
+            stand_in = "their folder's name" if caption else "the trigger word alone"
+            self.remarks[f"No caption, so they train on {stand_in}"].append(name)
+        if is_subject:
+            caption = with_phrase(caption, self.trigger)
+        if not caption:
+            remedy = "give a trigger word" if is_subject else "name its folder like 1_cat"
+            raise SBAError(f"it has no caption. Add {file.path.stem}.txt, or {remedy}.")
+        return Picture(
+            file.path, file.size, file.digest, name, caption, subset.repeats, None, mask, kept_tags
+        )
 
 
-def _subfolder(name: str) -> str:
-    """The first folder in a relative path, less its repeat count."""
-    first = composed(name.rpartition("/")[0].partition("/")[0])
-    counted = COUNTED_FOLDER.fullmatch(first)
-    return counted[2] if counted else first
+def _no_pictures(folder: Path, notes: list[Note]) -> SBAError:
+    lines = [note.line(3) for note in notes]
+    return SBAError("\n  ".join([f"{folder.name} has no pictures to train on.", *lines]))
