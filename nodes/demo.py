@@ -1,11 +1,9 @@
 """The node that gives the demo model."""
 
-import comfy.sd
-import comfy.supported_models_base
 from comfy_api.latest import io
 
 from .bridge import inputs
-from .bridge.demo_model import DemoTextEncoder, DemoTokenizer, DemoVAE, load_demo_unet
+from .bridge.demo_model import DemoVAE, load_demo_clip, load_demo_unet
 
 
 class LoadSBADemoModel(io.ComfyNode):
@@ -23,5 +21,4 @@ class LoadSBADemoModel(io.ComfyNode):
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
-        target = comfy.supported_models_base.ClipTarget(DemoTokenizer, DemoTextEncoder)
-        return io.NodeOutput(load_demo_unet(), comfy.sd.CLIP(target), DemoVAE())
+        return io.NodeOutput(load_demo_unet(), load_demo_clip(), DemoVAE())

@@ -91,6 +91,16 @@ class DemoVAE:
     spacial_compression_decode = spacial_compression_encode
 
 
+def load_demo_clip() -> Any:
+    """A CLIP that stays on the CPU.
+
+    It has no weights, so dynamic VRAM would ask the driver for 0 bytes, which fails.
+    """
+    target = comfy.supported_models_base.ClipTarget(DemoTokenizer, DemoTextEncoder)
+    cpu = torch.device("cpu")
+    return comfy.sd.CLIP(target, model_options={"load_device": cpu, "offload_device": cpu})
+
+
 def load_demo_unet(**_: Any) -> Any:
     config = DemoConfig(UNET_CONFIG)
     config.set_inference_dtype(torch.float32, None)

@@ -22,6 +22,7 @@ from .demo_model import DemoConfig
 from .patching import applied_on
 
 PREFIX = "diffusion_model."
+SIZE_NAMES = "height", "width", "crop_h", "crop_w", "target_height", "target_width"
 PLAIN_LAYERS = SimpleNamespace(
     Linear=nn.Linear,
     LayerNorm=nn.LayerNorm,
@@ -30,31 +31,74 @@ PLAIN_LAYERS = SimpleNamespace(
 )
 
 
+def check_trainable(patcher: Any) -> None:
+    """Refuses, before anything is encoded, a MODEL that would be trained wrongly or not at all."""
+    sampling = patcher.get_model_object("model_sampling")
+    sdxl.check_family(patcher.model, sampling, "Training")
+    if applied_on(patcher) or patcher.injections:
+        raise SBAError(
+            "Training would not see the SBA adapter or bypass LoRA on this model. Connect the "
+            "model from before it. An ordinary Load LoRA is fine."
+        )
+    if len(sampling.sigmas) != 1000:
+        raise SBAError(
+            "Training needs all 1,000 timesteps. Take the model from before LCM sampling."
+        )
+    # The host's other kinds are subclasses of these two, so only the method tells them apart.
+    known = comfy.model_sampling.EPS, comfy.model_sampling.V_PREDICTION
+    if type(sampling).calculate_denoised not in [kind.calculate_denoised for kind in known]:
+        raise SBAError("Training needs an eps or v_prediction model, not x0 or another kind.")
+    unet = sdxl.unet_of(patcher.model)
+    if unet.in_channels != 4:
+        raise SBAError("This is an inpainting model. Train on its base model.")
+    if any(is_packed(layer) for layer in unet.modules()):
+        raise SBAError(
+            "Training can't unpack this model's weights (GGUF, NF4 or the like). Train on the "
+            "checkpoint that it was made from, which needs no more VRAM."
+        )
+
+
+def is_packed(layer: nn.Module) -> bool:
+    """Whether a layer's weight is in a form that only the pack that loaded it can read."""
+    weight = getattr(layer, "weight", None)
+    if weight is None or hasattr(layer, "convert_weight"):  # ComfyUI's own quantised layers
+        return False
+    return type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point()
+
+
+def torch_attention(_chosen: object, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's own attention. Some of those that a user can choose have no backward pass."""
+    return attention_pytorch(*args, **kwargs)
+
+
+def checkpoint_name(patcher: Any) -> str:
+    """The file that a MODEL came from, where the host kept how to load it again."""
+    recipe = getattr(patcher, "cached_patcher_init", None)
+    arguments = recipe[1] if recipe else ()
+    return Path(str(arguments[0])).name if arguments else "SDXL"
+
+
 class ComfyHost:
-    """Call it outside inference mode. The host's own models run inside, as they were loaded."""
+    """A MODEL, CLIP and VAE as the trainer uses them.
+
+    Call it outside inference mode. The host's own models run inside, as they were loaded.
+    """
 
     def __init__(self, patcher: Any, clip: Any, vae: Any) -> None:
-        self.patcher, self.clip, self.vae = patcher, clip, vae
+        check_trainable(patcher)
+        self.patcher = patcher
+        self.clip = clip
+        self.vae = vae
         self.device = patcher.load_device
         self.sampling = patcher.get_model_object("model_sampling")
-        sdxl.check_family(patcher.model, self.sampling, "Training")
-        if applied_on(patcher) or patcher.injections:
-            raise SBAError(
-                "Training would not see the SBA adapter or bypass LoRA on this model. Connect the "
-                "model from before it. An ordinary Load LoRA is fine."
-            )
-        if len(self.sampling.sigmas) != 1000:
-            raise SBAError(
-                "Training needs all 1,000 timesteps. Take the model from before LCM sampling."
-            )
-        if sdxl.unet_of(patcher.model).in_channels != 4:
-            raise SBAError("This is an inpainting model. Train on its base model.")
         if isinstance(patcher.model.model_config, DemoConfig):
-            self.name, self.resolution, self.guidance = demo.NAME, demo.RESOLUTION, demo.GUIDANCE
+            self.name = demo.NAME
+            self.resolution = demo.RESOLUTION
+            self.guidance = demo.GUIDANCE
         else:
-            _, loaded_from, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
-            self.name = Path(str(next(iter(loaded_from), "SDXL"))).name
-            self.resolution, self.guidance = 1024, SDXL_GUIDANCE
+            self.name = checkpoint_name(patcher)
+            self.resolution = 1024
+            self.guidance = SDXL_GUIDANCE
 
     @torch.inference_mode()
     def encode_pixels(self, pixels: Tensor) -> Tensor:
@@ -89,17 +133,14 @@ class ComfyHost:
         unet.requires_grad_(False).eval()
 
         def label(pooled: Tensor, sizes: Tensor) -> Tensor:
-            names = "height", "width", "crop_h", "crop_w", "target_height", "target_width"
-            return torch.cat([
-                model.encode_adm(pooled_output=row[None], **dict(zip(names, size, strict=True)))
-                for row, size in zip(pooled, sizes.tolist(), strict=True)
-            ])  # fmt: skip
+            labels = []
+            for row, size in zip(pooled, sizes.tolist(), strict=True):
+                named = dict(zip(SIZE_NAMES, size, strict=True))
+                labels.append(model.encode_adm(pooled_output=row[None], **named))
+            return torch.cat(labels)
 
         def predict(x: Tensor, t: Tensor, context: Tensor, label: Tensor) -> Tensor:
-            # Some of the attentions that a user can choose have no backward pass.
-            options = {
-                "optimized_attention_override": lambda _, *a, **k: attention_pytorch(*a, **k)
-            }
+            options = {"optimized_attention_override": torch_attention}
             return unet(x.to(dtype), t, context.to(dtype), label.to(dtype), None, options)
 
         return Denoiser(
