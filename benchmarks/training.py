@@ -25,7 +25,8 @@ from sba_core.data.dataset import read_dataset
 from sba_core.data.examples import encode_dataset
 from sba_core.data.pictures import buckets
 from sba_core.demo.autoencoder import encode_pixels
-from sba_core.integrations.diffusers_training import Autoencoder, sdxl_schedule, unet_denoiser
+from sba_core.integrations.checkpoint_file import sdxl_schedule
+from sba_core.integrations.diffusers_training import Autoencoder, unet_denoiser
 from sba_core.training.batches import Batches
 from sba_core.training.host import Denoiser, compute_dtype
 from sba_core.training.run import Job, train

@@ -4,7 +4,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..integrations.diffusers_training import sdxl_schedule, unet_denoiser
+from ..integrations.checkpoint_file import sdxl_schedule
+from ..integrations.diffusers_training import unet_denoiser
 from ..training.host import Denoiser
 from . import GUIDANCE, NAME, RESOLUTION, UNET_FILE
 from .autoencoder import Decoder, encode_pixels

@@ -7,15 +7,19 @@ import torch
 from diffusers import DDPMScheduler, StableDiffusionXLPipeline
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import SBAError
 from ..training.host import SDXL_GUIDANCE, Denoiser, compute_dtype
+from .checkpoint_file import load_checkpoint
 from .diffusers import unet_linears, z_width
+
+CHUNK = 75  # CLIP reads this many tokens at once, between a start and an end mark.
 
 
 def unet_denoiser(unet: Any, alphas_cumprod: Tensor, v_prediction: bool) -> Denoiser:
+    """A Diffusers UNet, frozen. Its label is the pooled text followed by the six sizes."""
     unet.requires_grad_(False).eval()
     pooled_width = z_width(unet) - unet.time_embedding.linear_2.out_features
     dtype = unet.dtype
@@ -39,15 +43,6 @@ def unet_denoiser(unet: Any, alphas_cumprod: Tensor, v_prediction: bool) -> Deno
     )
 
 
-def sdxl_schedule(zero_terminal_snr: bool = False) -> Any:
-    return DDPMScheduler(
-        beta_start=0.00085,
-        beta_end=0.012,
-        beta_schedule="scaled_linear",
-        rescale_betas_zero_snr=zero_terminal_snr,
-    )
-
-
 class Autoencoder:
     """A Diffusers VAE as the trainer uses it."""
 
@@ -55,7 +50,7 @@ class Autoencoder:
         self.device = device
         # SDXL's VAE overflows in fp16.
         narrow = compute_dtype("auto", device) == torch.bfloat16
-        self.vae = vae.to(torch.bfloat16 if narrow else torch.float32)
+        self.vae = torch.nn.Module.to(vae, torch.bfloat16 if narrow else torch.float32)
 
     @torch.no_grad()
     def encode_pixels(self, pixels: Tensor) -> Tensor:
@@ -77,21 +72,29 @@ class Autoencoder:
 
 
 class PipelineHost(Autoencoder):
+    """A `StableDiffusionXLPipeline` as the trainer uses it."""
+
     guidance = SDXL_GUIDANCE
 
     def __init__(self, pipeline: Any, name: str, device: torch.device) -> None:
         super().__init__(pipeline.vae, device)
-        self.pipeline, self.name = pipeline, name
+        self.pipeline = pipeline
+        self.name = name
         self.resolution = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
         if pipeline.text_encoder is None or pipeline.unet.config.in_channels != 4:
-            raise SBAError(f"{name} is a refiner or an inpainting model. Train on its base model.")
+            raise SBAError(f"{name} is a refiner or an inpainting model. Use its base model.")
+        schedule = pipeline.scheduler.config
+        if "beta_start" not in schedule:
+            raise SBAError(f"{name} doesn't use SDXL's timesteps 0 to 999.")
+        if schedule.prediction_type not in ("epsilon", "v_prediction"):
+            raise SBAError(f"{name} is not an eps or v_prediction model, but x0 or another kind.")
 
     @classmethod
     def load(cls, model: str, device: torch.device, dtype: torch.dtype) -> "PipelineHost":
         path = Path(model)
         try:
             if path.is_file():
-                pipeline = _from_checkpoint(path, dtype)
+                pipeline = load_checkpoint(path, dtype)
             elif path.suffix in (".safetensors", ".ckpt"):
                 raise SBAError(f"{model} does not exist.")
             else:
@@ -100,7 +103,7 @@ class PipelineHost(Autoencoder):
                 )
         except SBAError:
             raise
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, LookupError, SafetensorError) as error:
             raise SBAError(f"{model} can't be loaded as an SDXL model: {error}") from None
         return cls(pipeline, path.resolve().name if path.exists() else model, device)
 
@@ -112,28 +115,21 @@ class PipelineHost(Autoencoder):
     @torch.no_grad()
     def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
         """In chunks of 75 tokens, with the first one's pooled output, as ComfyUI does."""
-        pipeline, states = self.pipeline, []
-        text = text.replace("\\(", "(").replace("\\)", ")")
-        for tokenizer, encoder in (
-            (pipeline.tokenizer, pipeline.text_encoder),
-            (pipeline.tokenizer_2, pipeline.text_encoder_2),
+        pipeline = self.pipeline
+        states = []
+        for padding, encoder in (
+            (pipeline.tokenizer.pad_token_id, pipeline.text_encoder),
+            (pipeline.tokenizer_2.pad_token_id, pipeline.text_encoder_2),
         ):
-            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-            chunks = [
-                [tokenizer.bos_token_id, *ids[i : i + 75], tokenizer.eos_token_id]
-                for i in range(0, max(1, len(ids)), 75)
-            ]
-            padded = [chunk + [tokenizer.pad_token_id] * (77 - len(chunk)) for chunk in chunks]
-            tokens = torch.tensor(padded, device=self.device)
+            # The second tokenizer pads with "!", and would read each "!" in a text as padding.
+            tokens = token_chunks(text, pipeline.tokenizer, padding).to(self.device)
             output = encoder.to(self.device)(tokens, output_hidden_states=True)
             states.append(output.hidden_states[-2].flatten(0, 1))
-        length = min(map(len, states))
-        return torch.cat([s[:length] for s in states], -1).cpu(), output.text_embeds[0].cpu()
+        return torch.cat(states, -1).cpu(), output.text_embeds[0].cpu()
 
     def denoiser(self, dtype: torch.dtype) -> Denoiser:
-        pipeline, config = self.pipeline, self.pipeline.scheduler.config
-        if "beta_start" not in config or config.prediction_type not in ("epsilon", "v_prediction"):
-            raise SBAError(f"{self.name} doesn't use SDXL's timesteps 0 to 999.")
+        pipeline = self.pipeline
+        config = pipeline.scheduler.config
         for encoder in (pipeline.text_encoder, pipeline.text_encoder_2, self.vae):
             encoder.cpu()
         unet = torch.nn.Module.to(pipeline.unet, self.device, dtype)
@@ -141,20 +137,13 @@ class PipelineHost(Autoencoder):
         return unet_denoiser(unet, levels, config.prediction_type == "v_prediction")
 
 
-def _from_checkpoint(path: Path, dtype: torch.dtype) -> Any:
-    if path.suffix != ".safetensors":
-        raise SBAError(f"{path.name} is not a .safetensors file, and pickles are never opened.")
-    with safe_open(path, "pt") as file:
-        keys = set(file.keys())
-    if "model.diffusion_model.label_emb.0.0.weight" not in keys:
-        raise SBAError(f"{path.name} is not an SDXL checkpoint.")
-    if keys & {"edm_mean", "edm_vpred.sigma_max"}:
-        raise SBAError(f"{path.name} doesn't use SDXL's timesteps 0 to 999.")
-    pipeline = StableDiffusionXLPipeline.from_single_file(
-        str(path), dtype=dtype, add_watermarker=False
-    )
-    # Diffusers doesn't read the two marks that ComfyUI goes by.
-    pipeline.scheduler = sdxl_schedule("ztsnr" in keys)
-    if "v_pred" in keys:
-        pipeline.scheduler.register_to_config(prediction_type="v_prediction")
-    return pipeline
+def token_chunks(text: str, tokenizer: Any, padding: int) -> Tensor:
+    """`[chunks, 77]` ids for a text of any length, with its brackets as plain text."""
+    text = text.replace("\\(", "(").replace("\\)", ")")
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    chunks = []
+    for start in range(0, max(1, len(ids)), CHUNK):
+        words = ids[start : start + CHUNK]
+        filler = [padding] * (CHUNK - len(words))
+        chunks.append([tokenizer.bos_token_id, *words, tokenizer.eos_token_id, *filler])
+    return torch.tensor(chunks)

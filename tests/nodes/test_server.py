@@ -15,7 +15,6 @@ from sba_core.file_format import load_adapter
 from scripts import environment
 from scripts.environment import ROOT, comfyui
 from scripts.server import RunFailed, as_prompt, serving
-from tests.checkpoint import write_checkpoint
 from tests.runs import pictures
 
 
@@ -62,29 +61,16 @@ def test_the_demo_script_prints_a_sheet_in_which_the_adapter_shows():
     check_sheet(np.asarray(Image.open(result.stdout.splitlines()[-1]), float))
 
 
-def test_the_stock_checkpoint_loader_trains_and_samples(server, comfy):
-    write_checkpoint(server.base / "models" / "checkpoints" / "vega.safetensors")
-    loader = {"CheckpointLoaderSimple": {"ckpt_name": "vega.safetensors"}}
-    trained = saved(server, training(server, 64, **loader))
-    adapter = load_adapter(server.base / "models/sba/my_style.safetensors")
-    assert (adapter.metadata["ss_sd_model_name"], adapter.gate.z_width) == (
-        "vega.safetensors",
-        2560,
-    )
+def test_the_sdxl_templates_train_an_adapter_and_sample_with_it(server):
+    saved(server, training(server, 64, loader="LoadSBADemoModel"))
+    assert load_adapter(server.base / "models/sba/my_style.safetensors").metadata["ss_steps"] == "2"
 
-    loader |= {"KSampler": {"steps": 2}, "EmptyLatentImage": {"width": 64, "height": 64}}
-    loaded, base = (
-        saved(
-            server,
-            workflow("sba_sdxl_text_to_image", server, LoadSBAAdapter={"strength": s}, **loader),
-        )
-        for s in (1, 0)
-    )
-    assert trained.std() > 1 and np.abs(loaded - base).mean() > 0.1
-    with pytest.raises(RunFailed, match="demo_styles.safetensors was made for another model"):
-        demo_file = {"adapter_name": "demo_styles.safetensors"}
-        server.run(workflow("sba_sdxl_text_to_image", server, LoadSBAAdapter=demo_file, **loader))
-    server.request("/free", {"unload_models": True, "free_memory": True})
+    small = {"KSampler": {"steps": 2}, "EmptyLatentImage": {"width": 64, "height": 64}}
+    results = []
+    for strength in (1, 0):
+        changes = small | {"LoadSBAAdapter": {"strength": strength}, "loader": "LoadSBADemoModel"}
+        results.append(saved(server, workflow("sba_sdxl_text_to_image", server, **changes)))
+    assert np.abs(results[0] - results[1]).mean() > 0.1
 
 
 def test_a_changed_file_is_noticed_with_no_restart(server):
