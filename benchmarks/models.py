@@ -54,7 +54,8 @@ def host_model(dtype: torch.dtype) -> Any:
 
 def weightless_model() -> Any:
     """A full-size MODEL on the meta device, for what needs its layers' sizes only."""
-    config = import_module("comfy.supported_models").SDXL(host_config(*FULL))
+    size = DEFAULT if REHEARSAL else FULL
+    config = import_module("comfy.supported_models").SDXL(host_config(*size))
     config.set_inference_dtype(torch.float16, None)
     model = config.get_model({}, device=torch.device("meta"))
     return import_module("comfy.model_patcher").ModelPatcher(model, DEVICE, torch.device("cpu"))

@@ -70,14 +70,20 @@ def install_pack(base: Path) -> None:
 
 
 @contextmanager
-def serving(comfyui: Path, base: Path, flags: Sequence[str] = ()) -> Iterator[Server]:
-    """Writes nothing into `comfyui`, not even bytecode. The log is `base/comfyui.log`."""
+def serving(
+    comfyui: Path, base: Path, flags: Sequence[str] = (), launcher: Sequence[str] = ()
+) -> Iterator[Server]:
+    """A running server, which logs to `base/comfyui.log` and writes nothing into `comfyui`.
+
+    `launcher` is Python's arguments before `main.py`, such as a module that runs it.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     packs = [pack.name for pack in (base / "custom_nodes").iterdir()]
     command = [
-        str(PYTHON), str(comfyui / "main.py"), "--listen", "127.0.0.1", "--port", str(port),
+        str(PYTHON), *launcher, str(comfyui / "main.py"),
+        "--listen", "127.0.0.1", "--port", str(port),
         "--base-directory", str(base), "--database-url", "sqlite:///:memory:",
         "--disable-api-nodes", "--disable-all-custom-nodes", "--whitelist-custom-nodes", *packs,
         *flags,

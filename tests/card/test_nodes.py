@@ -1,0 +1,166 @@
+"""Every node on the card, under dynamic VRAM. Pictures must be those that the CPU gives in fp32."""
+
+import logging
+
+import pytest
+import torch
+
+from tests.adapters import assert_same_effect
+from tests.runs import pictures
+
+HALVES = [pytest.param(torch.float16, id="fp16"), pytest.param(torch.bfloat16, id="bf16")]
+TOLERANCE = {torch.float16: 0.03, torch.bfloat16: 0.2}  # of what the adapter changes
+ONE_STEP = {"steps": 1}
+
+
+@pytest.fixture(params=HALVES)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def check_against_cpu(demo, model_in, dtype):
+    """Checks a function from a MODEL to a latent."""
+
+    def check(picture_of):
+        on_cpu = model_in(torch.float32, on_cpu=True)
+        base = demo.sample(on_cpu, **ONE_STEP)
+        assert_same_effect(picture_of(model_in(dtype)), picture_of(on_cpu), base, TOLERANCE[dtype])
+
+    return check
+
+
+@pytest.fixture(scope="module")
+def empty(comfy):
+    return comfy.EmptyLatentImage(width=64, height=64)[0]
+
+
+@pytest.fixture(scope="module")
+def dataset(comfy):
+    pictures(comfy.base / "input" / "blue")
+    return comfy.SBADataset(folder="blue")[0]
+
+
+def loaded(demo, model, **options):
+    """The MODEL and the SBA_ADAPTER of a random adapter."""
+    return demo.comfy.LoadSBAAdapter(model=model, adapter_name=demo.adapter(**options).name)[:2]
+
+
+def train(demo, model, dataset, settings, **inputs):
+    """The SBA_ADAPTER and the losses."""
+    comfy = demo.comfy
+    (more,) = comfy.SBATrainingSettings(**{"resolution": 64, "samples": 0} | settings)
+    inputs = {"name": "trained", "steps": 4, "rank": 2, "if_exists": "overwrite"} | inputs
+    adapter, losses, *_ = comfy.TrainSBAAdapter(
+        model=model, clip=demo.clip, vae=demo.vae, dataset=dataset, settings=more, **inputs
+    )
+    return adapter, losses["loss"]
+
+
+def test_the_host_takes_its_nvidia_branches(demo, model_in, card):
+    management = demo.host("model_management")
+    assert management.is_nvidia() and model_in(torch.float16).is_dynamic()
+    launches = card.launches
+    demo.sample(model_in(torch.float16), **ONE_STEP)
+    assert card.launches > launches and model_in(torch.float16).loaded_size() > 0
+
+
+def test_stacked_adapters_with_every_control(demo, comfy, check_against_cpu):
+    first = demo.adapter(("attention", "feed_forward", "time"))
+    _, second = loaded(demo, demo.model, gate="per layer", seed=1)
+    (blocks,) = comfy.SBABlockWeights(down=0.5, up=1.5)
+
+    def picture_of(model):
+        model = demo.load(first, model, basis_1=2, gate_override=0.3, block_weights=blocks)
+        model = comfy.ApplySBAAdapter(model=model, adapter=second, gate_prompt=demo.text("ink"))[0]
+        return demo.sample(model, **ONE_STEP)
+
+    check_against_cpu(picture_of)
+
+
+def test_an_adapter_on_one_conditioning(demo, comfy, check_against_cpu):
+    (hooks,) = comfy.CreateSBAHook(adapter_name=demo.adapter().name)
+    (hooked,) = comfy.ConditioningSetProperties(cond_NEW=demo.text("a red heart"), hooks=hooks)
+    check_against_cpu(lambda model: demo.sample(model, hooked, **ONE_STEP))
+
+
+def test_a_mix_of_loras_with_parts_outside_the_linear_layers(demo, comfy, check_against_cpu):
+    convolution = "lora_unet_input_blocks_1_0_in_layers_2"
+    extra = {
+        f"{convolution}.lora_down.weight": torch.randn(2, 64, 3, 3) / 30,
+        f"{convolution}.lora_up.weight": torch.randn(64, 2, 1, 1) / 20,
+        "diffusion_model.middle_block.1.norm.diff": torch.randn(128) / 5,
+    }
+    (entries,) = comfy.SBAMixEntry(lora_name=demo.lora(extra=extra), strength=0.7)
+    (entries,) = comfy.SBAMixEntry(lora_name=demo.lora(seed=1), end_percent=0.5, loras=entries)
+
+    def picture_of(model):
+        mixed, _, adapter = comfy.MixLoRAsAsSBA(model=model, clip=demo.clip, loras=entries)
+        comfy.SaveSBAAdapter(adapter=adapter, name="mix", overwrite=True)
+        return demo.sample(mixed, **ONE_STEP)
+
+    check_against_cpu(picture_of)
+
+
+def test_an_adapter_outlives_an_unload_and_leaves_the_base_as_it_was(demo, model_in):
+    model = model_in(torch.float16)
+    adapted, _ = loaded(demo, model)
+    before = [demo.sample(one, **ONE_STEP) for one in (model, adapted)]
+    demo.host("model_management").unload_all_models()
+    assert torch.equal(demo.sample(adapted, **ONE_STEP), before[1])
+    assert torch.equal(demo.sample(model, **ONE_STEP), before[0])
+
+
+def test_the_nodes_that_show_an_adapter(demo, comfy, model_in, dtype, empty):
+    model, adapter = loaded(demo, model_in(dtype), bases=2)
+    plots, _ = comfy.InspectSBAGates(model=model, clip=demo.clip, adapter=adapter, prompt="ink")
+    prompts = {"positive": demo.text("a star"), "negative": demo.text("")}
+    (sheet,) = comfy.SBABasisSheet(
+        model=model, adapter=adapter, latent=empty, vae=demo.vae, **prompts, **ONE_STEP
+    )
+    for image in (plots, sheet):
+        assert image.device.type == "cpu" and image.std() > 0
+
+
+def test_export(demo, comfy, model_in, dtype, empty, monkeypatch):
+    monkeypatch.setattr(comfy.pack("nodes.lora_export"), "STEPS", 1)
+    model, adapter = loaded(demo, model_in(dtype), activation="none", gate="constant")
+    lost = comfy.ExportSBAAsLoRA(
+        model=model, clip=demo.clip, adapter=adapter, latent=empty, prompts="a star", overwrite=True
+    )[0]
+    assert lost < TOLERANCE[dtype]
+
+
+@pytest.fixture(scope="module")
+def cpu_losses(demo, model_in, dataset):
+    return train(demo, model_in(torch.float32, on_cpu=True), dataset, {})[1]
+
+
+@pytest.mark.parametrize(("precision", "checkpointing"), [("fp16", "on"), ("bf16", "off")])
+def test_training_replays_graphs_and_takes_the_cpus_steps(
+    demo, model_in, dataset, cpu_losses, precision, checkpointing, card, caplog
+):
+    replays = card.replays
+    settings = {"precision": precision, "checkpointing": checkpointing}
+    with caplog.at_level(logging.WARNING, "sba"):
+        _, losses = train(demo, model_in(torch.float16), dataset, settings)
+    assert "without CUDA graphs" not in caplog.text
+    assert card.replays >= replays + len(losses) - 1
+    assert losses == pytest.approx(cpu_losses, rel=0.05)
+
+
+def test_training_on_latents_from_a_lora_with_a_sample(demo, comfy, model_in):
+    latents = [{"samples": torch.randn(2, 4, 8, 8)}]
+    (dataset,) = comfy.SBADatasetFromLatents(latents=latents, conditioning=[demo.text("a star")])
+    model = model_in(torch.float16)
+    (patched,) = comfy.LoraLoaderModelOnly(model=model, lora_name=demo.lora(seed=2))
+    adapter, _ = train(demo, patched, dataset, {"samples": 1}, steps=1, start_from=demo.lora())
+    assert len(comfy.ui["images"]) == 1
+    applied = comfy.ApplySBAAdapter(model=model, adapter=adapter)[0]
+    assert demo.sample(applied, **ONE_STEP).isfinite().all()
+
+
+def test_the_tests_above_ran_every_node(comfy, card):
+    nodes = comfy.nodes.NODE_CLASS_MAPPINGS
+    ours = {name for name in nodes if getattr(nodes[name], "CATEGORY", "").startswith("SBA")}
+    assert ours and ours - comfy.ran == set()
