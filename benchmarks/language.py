@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sba_core.adapter import linears_of
-from sba_core.integrations.transformers import TARGETS, fresh_adapter, prompt_z
+from sba_core.integrations.transformers import TARGETS, fresh_look, prompt_z
 from sba_core.training.parameters import Parameters
 
 from .measuring import best_rate, print_table
@@ -44,7 +44,7 @@ def loss_of(model: Any, ids: Tensor) -> Tensor:
 
 
 def with_sba(model: Any, train: Tensor, seed: int) -> tuple[list[list[Any]], Attached]:
-    start = fresh_adapter(model, prompt_z(model, train[:, :PROMPT]), RANK, seed=seed)
+    start = fresh_look(model, prompt_z(model, train[:, :PROMPT]), RANK, seed=seed)
     parameters, linears = Parameters(start, model.device), linears_of(model)
 
     def attached(ids: Tensor) -> AbstractContextManager[None]:

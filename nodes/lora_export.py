@@ -8,11 +8,10 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..sba_core.adapter import Adapter, Linears, linears_of
-from ..sba_core.controls import Controls
+from ..sba_core.adapter import Adapter, Linears, Look, linears_of
+from ..sba_core.controls import Controls, Term
 from ..sba_core.errors import SBAError
 from ..sba_core.lora.export import StaticFit, kohya_tensors
-from ..sba_core.lora.mixing import write_remainders
 from ..sba_core.report.description import describe
 from ..sba_core.sampling.stack import Stack
 from ..sba_core.storage import refuse_existing, write_tensors
@@ -74,7 +73,7 @@ class ExportSBAAsLoRA(io.ComfyNode):
             for i, positive in enumerate(conditionings):
                 pictures.sample(watched, positive, positive, empty, seed + i, STEPS, cfg=1)
 
-        fit = StaticFit(adapter, controls)
+        fit = StaticFit(controls.terms(adapter)[0])
 
         def observe(call: Callable[[], Tensor], linears: Linears, z: Tensor) -> Tensor:
             with fit.observing(linears, z):
@@ -86,7 +85,7 @@ class ExportSBAAsLoRA(io.ComfyNode):
         lora = fit.lora()
         lost = _lost(adapter, controls, lora, model, lambda watcher: watch(watcher, MAX_PROMPTS))
 
-        facts = describe(write_remainders(adapter, path.stem, path.parent, overwrite))
+        facts = describe(adapter)
         metadata = {"ss_network_module": "networks.lora", "ss_base_model_version": "sdxl_base_v1-0"}
         write_tensors(
             path, kohya_tensors(lora), metadata | {"modelspec.trigger_phrase": facts["trigger"]}
@@ -114,7 +113,7 @@ def _watched(patcher: Any, watcher: Watcher) -> Any:
 def _lost(
     adapter: Adapter,
     controls: Controls,
-    lora: Adapter,
+    lora: Look,
     patcher: Any,
     watch: Callable[[Watcher], None],
 ) -> float:
@@ -123,8 +122,8 @@ def _lost(
 
     def compare(call: Callable[[], Tensor], linears: Linears, z: Tensor) -> Tensor:
         outputs = []
-        for applied in ((adapter, controls), (lora, Controls())):
-            with Stack([applied], linears, z.device, sdxl.dtype_of(patcher.model)).acting(z):
+        for terms in (controls.terms(adapter), [Term(lora, Controls(), 1)]):
+            with Stack(terms, linears, z.device, sdxl.dtype_of(patcher.model)).adapted(z):
                 outputs.append(call())
         effect = (outputs[0] - call()).norm().clamp(min=1e-12)
         shares.append(float((outputs[1] - outputs[0]).norm() / effect))

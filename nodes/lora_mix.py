@@ -1,18 +1,19 @@
 """Nodes that make one adapter of several LoRAs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.sd
 import folder_paths
 from comfy_api.latest import io
 
-from ..sba_core.lora.cues import Cue, with_cues
-from ..sba_core.lora.mixing import Mix, mix_loras
+from ..sba_core.adapter import Adapter, Window
+from ..sba_core.lora.mixing import as_look
 from ..sba_core.lora.reading import read_lora
 from .bridge import folders, inputs, sdxl
-from .bridge.patching import Applied, with_adapter
+from .bridge.applied import Applied
+from .bridge.applying import put_on
 
 CATEGORY = f"{inputs.CATEGORY}/LoRA"
 EntriesSocket = io.Custom("SBA_LORAS")
@@ -22,19 +23,24 @@ EntriesSocket = io.Custom("SBA_LORAS")
 class Entry:
     lora_name: str
     strength: float = 1.0
-    cue: Cue = field(default_factory=Cue)
+    words: str = ""
+    window: Window = Window()
 
 
-def mixed(model: Any, clip: Any, entries: Sequence[Entry]) -> tuple[Any, Any, Mix]:
-    """The mix, and the model and CLIP with its remainders applied as ordinary LoRAs."""
-    sampling = model.get_model_object("model_sampling")
-    sdxl.check_family(model.model, sampling, "A mix of LoRAs")
+def mixed(model: Any, clip: Any, entries: Sequence[Entry]) -> tuple[Any, Any, Adapter]:
+    """The mix, and the model and CLIP with its host parts applied as ordinary LoRAs."""
+    sdxl.check_family(model.model, model.get_model_object("model_sampling"), "A mix of LoRAs")
     resnets = sdxl.unet_of(model.model).num_res_blocks[0]
-    loras = [read_lora(folders.find("loras", entry.lora_name), resnets) for entry in entries]
-    mix = mix_loras(loras, [entry.strength for entry in entries])
-    sdxl.check_fit(mix, model.model, sampling)
-    for _, remainder in mix.remainders:
-        model, clip = comfy.sd.load_lora_for_models(model, clip, remainder, 1.0, 1.0)
+    looks = []
+    for entry in entries:
+        lora = read_lora(folders.find("loras", entry.lora_name), resnets)
+        looks.append(as_look(lora, entry.strength, entry.words, entry.window))
+    mix = Adapter(tuple(looks), name=" + ".join(entry.lora_name for entry in entries))
+    sdxl.check_patcher(mix, model)
+    for look in looks:
+        if part := look.host_part:
+            strengths = part.model_strength, part.clip_strength
+            model, clip = comfy.sd.load_lora_for_models(model, clip, part.tensors, *strengths)
     return model, clip, mix
 
 
@@ -51,9 +57,7 @@ class SBAMixEntry(io.ComfyNode):
                 io.Combo.Input("lora_name", loras, tooltip="A plain SDXL LoRA in models/loras."),
                 inputs.number("strength", 1, -100, 100, "As in Load LoRA. Its slider scales this."),
                 *inputs.schedule("the LoRA"),
-                inputs.number(
-                    "fade", Cue.fade, 0.02, 1, "Width of the hand-over at start and end."
-                ),
+                inputs.number("fade", 0.2, 0, 1, "Width of the hand-over at start and end."),
                 io.String.Input("prompt", tooltip="Words that call it up. Empty: it is always on."),
                 EntriesSocket.Input("loras", optional=True, tooltip="The LoRAs before this one."),
             ],
@@ -69,8 +73,8 @@ class SBAMixEntry(io.ComfyNode):
         cls, lora_name: str, strength: float, start_percent: float, end_percent: float,
         fade: float, prompt: str, loras: Sequence[Entry] = (),
     ) -> io.NodeOutput:  # fmt: skip
-        cue = Cue(start_percent, end_percent, fade, prompt.strip())
-        return io.NodeOutput((*loras, Entry(lora_name, strength, cue)))
+        window = Window(start_percent, end_percent, fade)
+        return io.NodeOutput((*loras, Entry(lora_name, strength, prompt.strip(), window)))
 
 
 class MixLoRAsAsSBA(io.ComfyNode):
@@ -98,30 +102,4 @@ class MixLoRAsAsSBA(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, clip: Any, loras: Sequence[Entry]) -> io.NodeOutput:
         model, clip, mix = mixed(model, clip, loras)
-        cues = [entry.cue for entry in loras]
-        mix, misses = with_cues(
-            mix,
-            cues,
-            sdxl.time_embedder(model),
-            lambda text: sdxl.pooled_of(sdxl.encode(clip, text)),
-        )
-        lines = [
-            f"{label}: "
-            + (
-                f"the gate misses its cue by {miss:.3f}."
-                if cue.timed or cue.prompt
-                else "always on."
-            )
-            for label, cue, miss in zip(mix.labels, cues, misses, strict=True)
-        ]
-        lines += [
-            f"{label}: {len(tensors)} tensors act as an ordinary LoRA, and follow no slider."
-            for label, tensors in mix.remainders
-        ]
-        if any(cue.prompt for cue in cues):
-            lines.append(
-                "Guidance exaggerates a LoRA that only the positive prompt calls. For its usual "
-                "strength, connect that prompt to gate_prompt on Apply SBA Adapter."
-            )
-        adapted = with_adapter(model, Applied(mix, provisional=True))
-        return io.NodeOutput(adapted, clip, mix, ui={"sba_text": lines})
+        return io.NodeOutput(*put_on(model, clip, Applied(mix, provisional=True)), mix)

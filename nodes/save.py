@@ -1,14 +1,17 @@
-"""Saves a copy of an adapter under one's own names."""
+"""Saves a copy of an adapter under one's own names and words."""
 
+import logging
 from dataclasses import replace
+from typing import Any
 
 from comfy_api.latest import io
 
 from ..sba_core.adapter import Adapter
-from ..sba_core.errors import SBAError
-from ..sba_core.lora.mixing import save_with_remainders
+from ..sba_core.editing import with_slider_names, with_words
+from ..sba_core.file_format import is_saved_as, save_adapter
+from ..sba_core.metadata import for_a_copy
 from ..sba_core.report.description import as_text
-from .bridge import folders, inputs
+from .bridge import folders, inputs, results
 
 
 class SaveSBAAdapter(io.ComfyNode):
@@ -18,7 +21,7 @@ class SaveSBAAdapter(io.ComfyNode):
             node_id="SaveSBAAdapter",
             display_name="Save SBA Adapter",
             category=inputs.CATEGORY,
-            description="Writes a copy of an adapter, with your own basis names and trigger words.",
+            description="Writes a copy of an adapter, with your slider names and trigger words.",
             is_output_node=True,
             inputs=[
                 inputs.adapter(),
@@ -26,27 +29,37 @@ class SaveSBAAdapter(io.ComfyNode):
                 io.String.Input(
                     "basis_names",
                     multiline=True,
-                    tooltip="One on each line. Empty lines keep theirs.",
+                    tooltip="The sliders' names, on lines or between commas. A gap keeps its name.",
                 ),
-                io.String.Input("trigger_words", tooltip="Empty keeps the adapter's own."),
+                io.String.Input(
+                    "trigger_words",
+                    multiline=True,
+                    tooltip="A line for each look, with commas between words that each call it. "
+                    "An empty line keeps a look's words, and a lone - makes it always act.",
+                ),
                 inputs.overwrite(),
             ],
             outputs=[],
         )
 
     @classmethod
+    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> object:
+        return folders.output_stamp("sba", name)
+
+    @classmethod
     def execute(
         cls, adapter: Adapter, name: str, basis_names: str, trigger_words: str, overwrite: bool
     ) -> io.NodeOutput:
         path = folders.output_path("sba", name)
-        given = dict(enumerate(line.strip() for line in basis_names.rstrip().splitlines()))
-        if len(given) > adapter.num_bases:
-            raise SBAError(f"{adapter.name} has {adapter.num_bases} bases, not {len(given)}.")
-        labels = tuple(given.get(k) or label for k, label in enumerate(adapter.labels))
-        metadata = adapter.metadata | {"modelspec.title": path.stem, "ss_output_name": path.stem}
-        if trigger_words.strip():
-            metadata["modelspec.trigger_phrase"] = trigger_words.strip()
-        metadata.pop("sba.run", None)  # Resuming a run must never replace this copy.
-        copy = replace(adapter, basis_names=labels, metadata=metadata)
-        saved = save_with_remainders(copy, path, folders.output_folder("loras"), overwrite)
-        return io.NodeOutput(ui={"sba_text": [f"Saved {as_text(saved)}"]})
+        copy = with_words(with_slider_names(adapter, basis_names), trigger_words)
+        copy = replace(copy, metadata=for_a_copy(copy.metadata, path.stem), name=path.name)
+        if not is_saved_as(copy, path):
+            if path.exists() and not overwrite:  # An error would also stop the graph's sampler.
+                refusal = (
+                    f"Not saved: {path.name} exists already, and is another adapter. "
+                    "Choose another name, or turn on overwrite."
+                )
+                logging.getLogger("sba").warning(refusal)
+                return io.NodeOutput(ui=results.text([refusal]))
+            save_adapter(copy, path)
+        return io.NodeOutput(ui=results.text([f"Saved {as_text(copy)}"]))

@@ -12,10 +12,10 @@ import torch
 from comfy_api.latest import io, ui
 
 from ..sba_core.data.examples import from_tensors
-from ..sba_core.lora.mixing import write_remainders
 from ..sba_core.training import run
 from ..sba_core.training.settings import Settings
 from .bridge import folders, inputs, pictures
+from .bridge.hearing import hearing
 from .bridge.training_host import ComfyHost
 from .bridge.training_view import TrainingView
 from .dataset import CATEGORY, NONE, DatasetSocket
@@ -114,8 +114,7 @@ class TrainSBAAdapter(io.ComfyNode):
         lora = None
         if start_from != NONE:
             model, clip, mix = mixed(model, clip, [Entry(start_from)])
-            overwrite = if_exists == "overwrite"
-            lora = write_remainders(mix, output.stem, folders.output_folder("loras"), overwrite)
+            lora = mix.looks[0]
         if isinstance(dataset, list):
             scaled = [(model.model.process_latent_in(latent), *text) for latent, *text in dataset]
             dataset = partial(from_tensors, scaled)
@@ -135,4 +134,4 @@ class TrainSBAAdapter(io.ComfyNode):
         if view.samples:
             shown |= ui.PreviewImage(pictures.as_image(view.samples)).as_dict()
         finite = [loss for loss in losses if loss == loss]
-        return io.NodeOutput(adapter, {"loss": finite}, model, clip, ui=shown)
+        return io.NodeOutput(adapter, {"loss": finite}, model, hearing(clip), ui=shown)

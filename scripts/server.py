@@ -126,6 +126,8 @@ def as_prompt(workflow: dict[str, Any], server: Server) -> Prompt:
         values, inputs = list(node.get("widgets_values") or []), {}
         for group in ("required", "optional"):
             for name, (kind, *more) in known[node["type"]]["input"].get(group, {}).items():
+                if not values:  # Widgets that were added since keep their defaults.
+                    break
                 if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"):
                     inputs[name] = values.pop(0)
                     if more and more[0].get("control_after_generate"):

@@ -5,17 +5,24 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import save_file
 
-from sba_core.adapter import Adapter, Gate, Layer
+from sba_core.adapter import Adapter, Gate, Layer, Look
 from sba_core.sdxl import select
 
 DEMO_Z = 256 + 1280
 
 
 def random_adapter(
+    sizes, z_width=DEMO_Z, *, family="sdxl", metadata=None, name="the adapter", **options
+):
+    """Of one look, with the options of `random_look`."""
+    return Adapter((random_look(sizes, z_width, **options),), family, metadata or {}, name)
+
+
+def random_look(
     sizes, z_width=DEMO_Z, *, rank=4, bases=3, gate="shared", rule="softmax", diagonal=False,
     activation="silu", seed=0, size=0.1, **fields,
 ):  # fmt: skip
-    """`sizes` maps names to (d_in, d_out). `rank` may be a list, which the layers cycle through."""
+    """`sizes` maps names to (d_in, d_out). The layers cycle through `rank`, if it is a list."""
     generator = torch.Generator().manual_seed(seed)
     ranks = rank if isinstance(rank, list) else [rank]
 
@@ -35,43 +42,51 @@ def random_adapter(
             bias, 3 * draw(1, bases, 5), draw(5, z_width), draw(z_width), rule
         ),
     }.get(gate, lambda: Gate(bias, 3 * draw(count, bases, z_width), rule=rule))()
-    return Adapter(layers, made, activation, **fields)
+    return Look(layers, made, activation, **fields)
 
 
 def sizes_of(linears, sets=("attention",)):
     return {n: (linears[n].in_features, linears[n].out_features) for n in select(linears, sets)}
 
 
-def literal_update(adapter, name, x, z, strength=1.0, override=0.0, sliders=None):
-    """One row at a time, in fp64, sharing no code with the pack."""
-    gate, (down, up, bases) = adapter.gate, (t.double() for t in adapter.layers[name])
-    g = list(adapter.layers).index(name) if len(gate.bias) > 1 else 0
+def literal_update(look, name, x, z, strength=1.0, override=0.0, sliders=None):
+    """One row at a time, in fp64, sharing no code with the pack. `strength` may be a list."""
+    gate, (down, up, bases) = look.gate, (t.double() for t in look.layers[name])
+    g = list(look.layers).index(name) if len(gate.bias) > 1 else 0
     w = torch.tensor(sliders or [1.0] * len(bases)).double()
+    v = w.abs() / w.abs().sum()
+    strengths = strength if isinstance(strength, list) else [strength] * len(x)
     rows = []
-    for x_row, u in zip(x.double().cpu(), z.double().cpu(), strict=True):
+    for x_row, u, scale in zip(x.cpu().double(), z.cpu().double(), strengths, strict=True):
         if gate.projection is not None:
             u = gate.projection.double() @ (u - gate.center)
         logits = gate.bias[g] + (0 if gate.weight is None else gate.weight[g].double() @ u)
         if gate.rule == "softmax":
-            alpha = (1 - override) * torch.softmax(logits + w.log(), 0) + override * w / w.sum()
+            alpha = (1 - override) * torch.softmax(logits + w.abs().log(), 0) + override * v
+            gain = (w * ((1 - override) * torch.softmax(logits, 0) + override * v)).sum()
         else:
-            alpha = w * ((1 - override) * torch.sigmoid(logits) + override)
+            alpha, gain = w * ((1 - override) * torch.sigmoid(logits) + override), 1
         m = sum(a * (s if s.ndim == 2 else s.diag()) for a, s in zip(alpha, bases, strict=True))
         h = x_row @ down.T @ m.T
-        rows.append(strength * (h * h.sigmoid() if adapter.activation == "silu" else h) @ up.T)
+        h = h * h.sigmoid() if look.activation == "silu" else h
+        rows.append(scale * gain * h @ up.T)
     return torch.stack(rows).to(x)
 
 
 @contextmanager
-def literally(adapter, linears, z_of, **controls):
-    """Adds `literal_update` by hooks. `z_of(name, x)` gives z for each row of x."""
+def literally(look, linears, z_of, **controls):
+    """Adds `literal_update` by hooks. `z_of(name, x)` gives z for each row of x.
+
+    An adapter stands for its only look.
+    """
+    (look,) = getattr(look, "looks", [look])
 
     def hook(name):
         return lambda _, args, y: (
-            y + literal_update(adapter, name, args[0], z_of(name, args[0]), **controls)
+            y + literal_update(look, name, args[0], z_of(name, args[0]), **controls)
         )
 
-    handles = [linears[name].register_forward_hook(hook(name)) for name in adapter.layers]
+    handles = [linears[name].register_forward_hook(hook(name)) for name in look.layers]
     try:
         yield
     finally:
@@ -82,7 +97,7 @@ def literally(adapter, linears, z_of, **controls):
 def write_lora(path, sizes, rank=4, seed=0, alpha=2.0, extra=None, dtype=torch.float32):
     """In kohya's naming, on ComfyUI's block names."""
     tensors = dict(extra or {})
-    for name, layer in random_adapter(sizes, rank=rank, seed=seed).layers.items():
+    for name, layer in random_look(sizes, rank=rank, seed=seed).layers.items():
         stem = "lora_unet_" + name.replace(".", "_")
         tensors[f"{stem}.lora_down.weight"] = layer.down.to(dtype)
         tensors[f"{stem}.lora_up.weight"] = layer.up.to(dtype)

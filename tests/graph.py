@@ -6,9 +6,9 @@ from itertools import count
 
 import torch
 
-from sba_core.adapter import linears_of
+from sba_core.adapter import Adapter, linears_of
 from sba_core.file_format import save_adapter
-from tests.adapters import literally, random_adapter, sizes_of, write_lora
+from tests.adapters import literally, random_look, sizes_of, write_lora
 
 FP8 = torch.float8_e4m3fn
 PROMPT = "a red heart in the meadow"
@@ -22,13 +22,16 @@ class DemoGraph:
         self.sizes = sizes_of(self.linears)
         self.base = self.sample(self.model)
 
-    def text(self, text):
-        return self.comfy.CLIPTextEncode(clip=self.clip, text=text)[0]
+    def text(self, text, clip=None):
+        return self.comfy.CLIPTextEncode(clip=clip or self.clip, text=text)[0]
 
-    def adapter(self, sets=("attention",), **options):
-        """A random adapter, saved under its `name`."""
+    def look(self, sets=("attention",), **options):
+        return random_look(sizes_of(self.linears, sets), **options)
+
+    def adapter(self, *looks, **options):
+        """An adapter of these looks, or of one random one, saved under its `name`."""
         name = f"random{next(self.numbers)}.safetensors"
-        adapter = random_adapter(sizes_of(self.linears, sets), name=name, **options)
+        adapter = Adapter(looks or (self.look(**options),), name=name)
         save_adapter(adapter, self.comfy.base / "models" / "sba" / name)
         return adapter
 
@@ -65,22 +68,48 @@ class DemoGraph:
             "samples"
         ]
 
+    def draw(self, model, clip, positive, negative="", **settings):
+        """Samples two texts, as encoded by this CLIP."""
+        return self.sample(model, self.text(positive, clip), self.text(negative, clip), **settings)
+
     @contextmanager
-    def literally(self, adapter, model=None, rows=lambda name, x, z: z, **controls):
-        """The adapter by plain hooks, with z taken from inside the UNet."""
+    def literally(self, adapter, model=None, prompt=PROMPT, **controls):
+        """The adapter by plain hooks. t comes from inside the UNet, and c from `prompt`."""
+        pooled = self.text(prompt)[0][1]["pooled_output"][0].cpu()
         unet, seen = (model or self.model).model.diffusion_model, {}
-        handles = [
-            unet.time_embed.register_forward_hook(lambda _, __, t: seen.update(t=t)),
-            unet.label_emb.register_forward_hook(lambda _, y, __: seen.update(c=y[0][:, :1280])),
-        ]
+        handle = unet.time_embed.register_forward_hook(lambda _, __, t: seen.update(t=t))
 
         def z_of(name, x):
-            return rows(name, x, torch.cat([seen["t"], seen["c"]], 1))
+            return torch.cat([seen["t"][0].cpu(), pooled]).expand(len(x), -1)
 
         with literally(adapter, linears_of(unet), z_of, **controls):
             yield
-        for handle in handles:
-            handle.remove()
+        handle.remove()
 
     def host(self, module):
         return import_module(f"comfy.{module}")
+
+
+def real_clip():
+    """SDXL's own tokenizer and text encoder classes, with small random weights.
+
+    Its outputs have the demo model's widths. ComfyUI must have been imported.
+    """
+    sdxl_clip = import_module("comfy.sdxl_clip")
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    small |= {"num_hidden_layers": 3}
+    target = import_module("comfy.supported_models_base").ClipTarget(
+        sdxl_clip.SDXLTokenizer, sdxl_clip.SDXLClipModel
+    )
+    options = {"clip_l_model_config": small, "clip_g_model_config": small, "dtype": torch.float32}
+    clip = import_module("comfy.sd").CLIP(target, model_options=options)
+    transformer = clip.cond_stage_model.clip_g.transformer
+    transformer.text_projection = type(transformer.text_projection)(32, 1280, bias=False)
+    generator = torch.Generator().manual_seed(0)
+    for name, module in clip.cond_stage_model.named_modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim > 1:
+                weight.data = torch.randn(weight.shape, generator=generator) / 32**0.5
+            else:
+                weight.data.fill_("norm" in name and weight is module.weight)
+    return clip

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ...sba_core import demo
 from ...sba_core.demo.autoencoder import CELL, CONTRAST, Decoder, encode_pixels
-from ...sba_core.demo.text import encode_text
+from ...sba_core.demo.text import encode_text, words_of
+from .hearing import Tokens
 
 UNET_CONFIG = {
     "image_size": demo.RESOLUTION // CELL,
@@ -50,8 +51,8 @@ class DemoTokenizer:
     def __init__(self, **_: Any) -> None:
         pass
 
-    def tokenize_with_weights(self, text: str, *_: Any, **__: Any) -> str:
-        return text
+    def tokenize_with_weights(self, text: str, *_: Any, **__: Any) -> Tokens:
+        return {"demo": [[(word, 1.0) for word in ("", *words_of(text))]]}
 
 
 class DemoTextEncoder(torch.nn.Module):
@@ -64,8 +65,9 @@ class DemoTextEncoder(torch.nn.Module):
 
     reset_clip_options = set_clip_options
 
-    def encode_token_weights(self, text: str) -> tuple[Tensor, Tensor]:
-        context, pooled = encode_text(text)
+    def encode_token_weights(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        words = [word for chunk in tokens["demo"] for word, *_ in chunk]
+        context, pooled = encode_text(" ".join(words))
         return context[None], pooled[None]
 
 

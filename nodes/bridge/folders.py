@@ -17,7 +17,7 @@ BAD_PART = re.compile(
     r'^$|^[. ]|[. ]$|[<>:"|?*\x00-\x1f]|.{150}|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I
 )
 
-# The sampler's cache of packed adapters keeps the latest ones alive while a slider is moved.
+# Nodes that load one file share one adapter, for as long as any of them holds it.
 _loaded: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
 
 
@@ -51,6 +51,14 @@ def adapter_named(name: str) -> Adapter:
     path = find("sba", name)
     key = stamp(path)
     return _loaded.get(key) or _loaded.setdefault(key, load_adapter(path))
+
+
+def output_stamp(folder: str, name: str | None) -> object:
+    """The fingerprint of a node that writes this file. It never repeats while there is none."""
+    try:
+        return str(stamp(output_path(folder, name or "")))
+    except (SBAError, OSError):
+        return float("nan")
 
 
 def output_folder(folder: str) -> Path:

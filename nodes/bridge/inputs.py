@@ -6,10 +6,11 @@ import folder_paths
 from comfy_api.latest import io
 
 from ...sba_core.adapter import MAX_BASES
-from ...sba_core.controls import MAX_SLIDER, Controls
-from . import sdxl
+from ...sba_core.controls import MAX_SLIDER, Controls, look_numbers
+from .hearing import first_prompt
 
 CATEGORY = "SBA"
+SLIDERS = [f"basis_{k}" for k in range(1, MAX_BASES + 1)]
 AdapterSocket = io.Custom("SBA_ADAPTER")
 BlockWeightsSocket = io.Custom("SBA_BLOCK_WEIGHTS")
 
@@ -30,35 +31,36 @@ def adapter() -> Any:
 
 
 def strength() -> Any:
-    return number("strength", 1, -100, 100, "Scales the update. 0 gives the base model.")
+    return number("strength", 1, -100, 100, "Scales the whole adapter. 0 gives the base model.")
 
 
 def schedule(what: str) -> list[Any]:
     return [
-        number("start_percent", 0, 0, 1, f"Where in the schedule {what} starts to act."),
-        number("end_percent", 1, 0, 1, f"Where in the schedule {what} stops."),
+        number("start_percent", 0, 0, 1, f"How far through the steps {what} starts to act."),
+        number("end_percent", 1, 0, 1, f"How far through the steps {what} stops."),
     ]
 
 
-def controls(*, scheduled: bool = True) -> list[Any]:
-    """Workflows store widgets' values by place, so the sliders stay last: add only sockets."""
-    slider_tip = "This basis's weight. 0 mutes it. Those past the adapter's last are ignored."
-    slider = {"optional": True, "display_mode": io.NumberDisplay.slider}
+def controls(*, scheduled: bool = True, with_clip: bool = False) -> list[Any]:
+    """Workflows store widgets' values by place, so a new widget goes after `always_on`."""
+    override = "At 0 the prompt and the step choose what acts. At 1 only the sliders do."
+    widgets = [strength(), number("gate_override", 0, 0, 1, override)]
+    if scheduled:
+        widgets += schedule("the adapter")
+    for name in SLIDERS:
+        tooltip = "A strength: 0 is off, 1 is as it was made, 2 is double and -1 the opposite."
+        look = {"optional": True, "display_mode": io.NumberDisplay.slider}
+        widgets.append(number(name, 1, -MAX_SLIDER, MAX_SLIDER, tooltip, **look))
+    always_on = "Numbers of the looks that act whatever the prompt, such as 1, 3."
+    widgets.append(io.String.Input("always_on", default="", optional=True, tooltip=always_on))
+
+    clip = "Pass CLIP through, as with Load LoRA, so that words in the prompt call looks."
+    gate_prompt = "A prompt that chooses the looks in place of the sampler's own prompts."
     return [
-        strength(),
-        number("gate_override", 0, 0, 1, "From the learnt gate, at 0, to the sliders alone, at 1."),
-        *(schedule("the adapter") if scheduled else []),
-        *(
-            number(f"basis_{k}", 1, 0, MAX_SLIDER, slider_tip, **slider)
-            for k in range(1, MAX_BASES + 1)
-        ),
+        *widgets,
+        *([io.Clip.Input("clip", optional=True, tooltip=clip)] if with_clip else []),
         BlockWeightsSocket.Input("block_weights", optional=True, tooltip="From SBA Block Weights."),
-        io.Conditioning.Input(
-            "gate_prompt",
-            optional=True,
-            tooltip="The gate reads this in place of each prompt. Connect the positive one, and "
-            "guidance no longer exaggerates what it calls up.",
-        ),
+        io.Conditioning.Input("gate_prompt", optional=True, tooltip=gate_prompt),
     ]
 
 
@@ -67,9 +69,10 @@ def read_controls(values: dict[str, Any]) -> Controls:
     return Controls(
         values.get("strength", 1.0),
         values.get("gate_override", 0.0),
-        tuple(values.get(f"basis_{k}", 1.0) for k in range(1, MAX_BASES + 1)),
+        tuple(values.get(name, 1.0) for name in SLIDERS),
         values.get("block_weights") or {},
-        sdxl.pooled_of(prompt) if prompt else None,
+        first_prompt(prompt) if prompt else None,
+        look_numbers(values.get("always_on") or ""),
     )
 
 

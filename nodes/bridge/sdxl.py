@@ -9,9 +9,10 @@ import torch
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
 from torch import Tensor
 
-from ...sba_core.adapter import Adapter, linears_of
+from ...sba_core.adapter import Adapter, Linears, linears_of
 from ...sba_core.errors import SBAError
 from ...sba_core.gates.study import EmbedTime
+from ...sba_core.sdxl import FAMILY, z_of
 
 SIZE_FEATURES = 256  # After the pooled text, `y` holds this many for each size or score.
 
@@ -43,15 +44,16 @@ def check_family(model: Any, sampling: Any, name: str) -> None:
         )
 
 
-def check_fit(adapter: Adapter, model: Any, sampling: Any) -> None:
+def check_fit(adapter: Adapter, model: Any, sampling: Any, linears: Linears) -> None:
     check_family(model, sampling, adapter.name)
-    unet = unet_of(model)
-    adapter.check_fits("sdxl", linears_of(unet), unet.model_channels * 4 + pooled_width(model))
+    z_width = unet_of(model).model_channels * 4 + pooled_width(model)
+    adapter.check_fits(FAMILY, linears, z_width)
 
 
 def check_patcher(adapter: Adapter, patcher: Any) -> None:
     """With the sampling that the patcher will have, which the shared model may not have now."""
-    check_fit(adapter, patcher.model, patcher.get_model_object("model_sampling"))
+    sampling = patcher.get_model_object("model_sampling")
+    check_fit(adapter, patcher.model, sampling, linears_of(unet_of(patcher.model)))
 
 
 def embed_time(unet: Any, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
@@ -62,7 +64,7 @@ def embed_time(unet: Any, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
 def z_of_call(model: Any, timesteps: Tensor, y: Tensor) -> Tensor:
     """On the timesteps' device. On a GPU, `y` arrives on the CPU."""
     time = embed_time(unet_of(model), timesteps, dtype_of(model))
-    return torch.cat([time.float(), y[:, : pooled_width(model)].to(time.device).float()], 1)
+    return z_of(time, y[:, : pooled_width(model)])
 
 
 def time_embedder(patcher: Any) -> EmbedTime:

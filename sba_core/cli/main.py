@@ -12,10 +12,11 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from ..errors import SBAError
-from ..file_format import load_adapter
-from ..lora.mixing import mix_loras, save_with_remainders
+from ..file_format import load_adapter, save_adapter
+from ..lora.mixing import mix_loras
 from ..lora.reading import read_lora
 from ..report.description import as_text
+from ..storage import refuse_existing
 from ..training.settings import Settings
 
 Command = Callable[[argparse.Namespace], None]
@@ -131,4 +132,7 @@ def import_lora(args: argparse.Namespace) -> None:
     if args.output.resolve() in [path.resolve() for path in args.loras]:
         raise SBAError(f"{args.output.name} is one of the LoRAs. Choose another output.")
     mix = mix_loras([read_lora(path) for path in args.loras], strengths)
-    print(as_text(save_with_remainders(mix, args.output, args.output.parent, args.overwrite)))
+    if not args.overwrite:
+        refuse_existing(args.output)
+    save_adapter(mix, args.output)
+    print(as_text(load_adapter(args.output)))

@@ -11,16 +11,16 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import reduce
 
-from ..adapter import Adapter
+from ..adapter import Look
 from ..data.cache import Cache
 from ..data.dataset import read_dataset
 from ..data.examples import encode_dataset
 from ..demo.host import DemoHost
 from ..errors import SBAError
 from ..file_format import load_adapter
-from ..integrations.diffusers import z_width
 from ..integrations.diffusers_training import PipelineHost
-from ..lora.mixing import mix_loras, write_remainders
+from ..integrations.diffusers_unet import z_width
+from ..lora.mixing import as_look
 from ..lora.reading import read_lora
 from ..training import run
 from ..training.evaluation import acting, fixed_noise_loss
@@ -88,14 +88,15 @@ def _load_host(model: str, device: torch.device, precision: str) -> DemoHost | P
     return PipelineHost.load(model, device, compute_dtype(precision, device))
 
 
-def _start_from(args: argparse.Namespace, host: DemoHost | PipelineHost) -> Adapter:
-    """The LoRA as an adapter. Its remainder goes into the frozen model, and into a file."""
-    mix = mix_loras([read_lora(args.start_from)], [1.0])
-    for _, remainder in mix.remainders:
-        if isinstance(host, DemoHost) or any(".diff" in key or "_norm" in key for key in remainder):
+def _start_from(args: argparse.Namespace, host: DemoHost | PipelineHost) -> Look:
+    """The LoRA as a look. Its host part goes into the frozen model too."""
+    look = as_look(read_lora(args.start_from))
+    if look.host_part:
+        tensors = look.host_part.tensors
+        if isinstance(host, DemoHost) or any(".diff" in key or "_norm" in key for key in tensors):
             raise SBAError(
-                f"{mix.name} has parts outside the adapter's layers that Diffusers can't apply "
-                "to this model. Start from it with the Train SBA Adapter node."
+                f"{args.start_from.name} has parts outside the adapter's layers that Diffusers "
+                "can't apply to this model. Start from it with the Train SBA Adapter node."
             )
-        host.merge_lora(remainder)
-    return write_remainders(mix, args.output.stem, args.output.parent, args.overwrite)
+        host.merge_lora(tensors)
+    return look

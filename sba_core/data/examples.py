@@ -8,12 +8,10 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ..adapter import Gate
 from ..errors import SBAError, some_of
 from ..storage import digest
 from .cache import Cache, Text
 from .dataset import Dataset, Picture
-from .folder_bases import folder_gate, training_captions
 from .pictures import bucket_for, crop_for
 
 MAX_HELD_OUT = 16
@@ -38,8 +36,7 @@ class Examples:
     identity: str  # of the pictures and captions, whatever encoded them
     held_out: list[Example] = field(default_factory=list)
     trigger: str = ""
-    basis_names: tuple[str, ...] = ()  # with folders as bases,
-    text_gate: Gate | None = None  # and the gate on the pooled text that calls them up
+    basis_names: tuple[str, ...] = ()  # with folders as bases
 
     def __post_init__(self) -> None:
         self.empty = self.cache.add_caption("")
@@ -73,22 +70,11 @@ def encode_dataset(
     regularising = set(dataset.regularisation)
     for done, ((picture, bucket), latent) in enumerate(zip(jobs, latents, strict=True), 1):
         sizes = (*picture.size[::-1], *crop_for(picture.size, bucket)[::-1], *bucket[::-1])
-        captions = [picture.caption]
-        if picture.basis is not None:
-            captions = training_captions(picture.caption, dataset.basis_names[picture.basis])
-        for i, caption in enumerate(captions):
-            text = cache.add_caption(caption)
-            repeats, basis = picture.repeats, picture.basis
-            example = Example(latent, text, sizes, caption, repeats, basis, picture in regularising)
-            if picture not in held_out:
-                examples.train.append(example)
-            elif i == 0:
-                examples.held_out.append(example)
+        text = cache.add_caption(picture.caption)
+        facts = picture.caption, picture.repeats, picture.basis, picture in regularising
+        part = examples.held_out if picture in held_out else examples.train
+        part.append(Example(latent, text, sizes, *facts))
         progress("Encoding captions", done, len(jobs))
-    if dataset.basis_names:
-        examples.text_gate = folder_gate(
-            dataset, lambda text: examples.pooled([cache.add_caption(text)])[0]
-        )
     return examples
 
 

@@ -17,9 +17,13 @@ def word_vector(word: str) -> Tensor:
     return (torch.frombuffer(digest, dtype=torch.uint8) & 1) * 2.0 - 1
 
 
+def words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
 def encode_text(text: str) -> tuple[Tensor, Tensor]:
     """Returns the context `[tokens, 64]` and the pooled embedding `[1280]`."""
-    words = ["<start>", *re.findall(r"\w+", text.casefold())]
+    words = ["<start>", *words_of(text)]
     vectors = torch.stack([word_vector(word) for word in words])
     context = torch.nn.functional.pad(vectors[:, :CONTEXT_WIDTH], (0, 0, 0, -len(words) % CHUNK))
     return context, vectors.sum(0) / 3

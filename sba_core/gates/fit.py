@@ -7,20 +7,6 @@ from torch import Tensor
 from ..adapter import Gate
 from ..formula import Rule
 
-# A gate learns to go by certain words from these, with the words added and without.
-PLAIN_PROMPTS = (
-    "a cat", "portrait of an old sailor", "a red house by a lake at dawn",
-    "a bowl of fruit on a wooden table", "city street at night, rain, reflections",
-    "1girl, solo, long hair, looking at viewer, smile", "mountain landscape, wide angle",
-    "a robot reading a book in a library, soft light", "blurry, low quality, watermark, text",
-    "close-up of a blue flower", "a knight on a horse crossing a bridge, highly detailed",
-    "two children flying a kite on the beach", "a sports car", "cosy bedroom interior",
-    "a dragon above a castle, dramatic sky, masterpiece, best quality", "a green tree in a field",
-    "bad anatomy, deformed, ugly, worst quality", "studio photo of a woman in a yellow coat",
-    "a ship in a storm", "a dog running through the snow", "a spaceship in orbit, stars",
-    "a purple butterfly", "a market in the desert, crowds, warm colours", "a cup of coffee",
-)  # fmt: skip
-
 
 def fit_gate(z: Tensor, wanted: Tensor, rule: Rule, decay: float = 1e-4) -> Gate:
     """A shared gate whose shares for z `[n, d_z]` come close to `wanted` `[n, K]`.

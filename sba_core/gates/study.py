@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import metadata as keys
 from ..adapter import Gate
 from ..formula import Rule, shares
+from ..sdxl import LAST_TIMESTEP, z_of
 
-TIMESTEPS = torch.linspace(999, 0, 21).round()  # in the order of sampling
+TIMESTEPS = torch.linspace(LAST_TIMESTEP, 0, 21).round()  # in the order of sampling
 STATIC = 0.05  # A gate that moves less than this makes no visible difference.
+UNUSED = 0.05  # A basis whose share stays below this doesn't show, whatever its slider.
 
 EmbedTime = Callable[[Tensor], Tensor]
 
@@ -32,8 +35,8 @@ class Movement(NamedTuple):
 
 def z_grid(times: Tensor, pooled: Tensor) -> Tensor:
     """`[T, P, d_z]`: every time embedding `[T, d_t]` beside every pooled text `[P, d_c]`."""
-    t, c = times.float().cpu()[:, None], pooled.float().cpu()[None]
-    return torch.cat([t.expand(-1, len(pooled), -1), c.expand(len(times), -1, -1)], -1)
+    t = times.cpu()[:, None].expand(-1, len(pooled), -1)
+    return z_of(t, pooled.expand(len(times), -1, -1))
 
 
 def logits_over(gate: Gate, grid: Tensor) -> Tensor:
@@ -55,6 +58,12 @@ def typical_logits(logits: Tensor, rule: Rule) -> Tensor:
     return flat.sigmoid().mean(0).logit(1e-6)
 
 
+def unused_bases(logits: list[list[float]], rule: Rule) -> list[int]:
+    """The bases, counted from 0, that the gate leaves out at every step of a curve `[T][K]`."""
+    peaks = shares(torch.tensor(logits), rule).amax(0)
+    return (peaks < UNUSED).nonzero().flatten().tolist()
+
+
 def summary(gate: Gate, grid: Tensor) -> dict[str, str]:
     """Metadata from which the gate can be plotted and judged with no model at hand."""
     curve = [typical_logits(at, gate.rule) for at in logits_over(gate, grid).unbind(1)]
@@ -63,4 +72,4 @@ def summary(gate: Gate, grid: Tensor) -> dict[str, str]:
         "logits": [[round(value, 3) for value in row.tolist()] for row in curve],
         "movement": [round(value, 3) for value in movement(gate, grid)],
     }
-    return {"sba.gate_summary": json.dumps(facts)}
+    return {keys.GATE_SUMMARY: json.dumps(facts)}

@@ -1,116 +1,146 @@
 """Sampling with SBA adapters in a Diffusers SDXL pipeline."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..adapter import Adapter, linears_of
-from ..controls import Controls
+from .. import sdxl
+from ..adapter import Adapter, Window
+from ..controls import Controls, Prompt
 from ..errors import SBAError
 from ..file_format import load_adapter
-from ..sampling.stack import Stack
-from ..sdxl import to_host_name
+from .diffusers_hooks import Hooks
+from .diffusers_unet import pooled_width, unet_linears, z_width
+
+Sliders = Sequence[float] | Mapping[str, float]
+
+
+@dataclass(eq=False)
+class Attached:
+    """One adapter on one UNet. `set` changes it for the pictures that follow."""
+
+    hooks: Hooks
+    adapter: Adapter
+    controls: Controls = field(default_factory=Controls)
+    window: Window = field(default_factory=Window)
+
+    def set(
+        self,
+        *,
+        strength: float | None = None,
+        sliders: Sliders | None = None,
+        gate_override: float | None = None,
+        block_weights: Mapping[str, float] | None = None,
+        gate_prompt: Tensor | None | Any = ...,
+        always_on: Collection[str | int] | None = None,
+        start_percent: float | None = None,
+        end_percent: float | None = None,
+    ) -> None:
+        """What is left out stays as it is. After an error, everything does."""
+        changes = _given(strength=strength, gate_override=gate_override)
+        if sliders is not None:
+            changes["sliders"] = self._sliders(sliders)
+        if block_weights is not None:
+            changes["block_weights"] = self._block_weights(block_weights)
+        if gate_prompt is not ...:
+            changes["gate_prompt"] = self._gate_prompt(gate_prompt)
+        if always_on is not None:
+            changes["always_on"] = self._look_numbers(always_on)
+        controls = replace(self.controls, **changes)
+        controls.check(self.adapter)
+        self.window = replace(self.window, **_given(start=start_percent, end=end_percent))
+        self.controls = controls
+        self.hooks.put(self, self.adapter, controls, self.window)
+
+    def detach(self) -> None:
+        """Removes this adapter, and leaves any others."""
+        self.hooks.take_off(self)
+
+    def _sliders(self, sliders: Sliders) -> list[float]:
+        names = self.adapter.slider_names
+        if not isinstance(sliders, Mapping):
+            return list(sliders)
+        values = self.controls.slider_values(self.adapter)
+        for name, value in sliders.items():
+            values[self._place(name, names, "slider")] = value
+        return values
+
+    def _look_numbers(self, looks: Collection[str | int]) -> frozenset[int]:
+        names = [look.name for look in self.adapter.looks]
+        numbers = []
+        for look in [looks] if isinstance(looks, str) else looks:
+            is_number = isinstance(look, int) and 1 <= look <= len(names)
+            numbers.append(int(look) if is_number else self._place(look, names, "look") + 1)
+        return frozenset(numbers)
+
+    def _block_weights(self, weights: Mapping[str, float]) -> dict[str, float]:
+        blocks = sorted({sdxl.block_of(name) for name in unet_linears(self.hooks.unet)})
+        for block in weights:
+            self._place(block, blocks, "block")
+        return dict(weights)
+
+    def _gate_prompt(self, pooled: Tensor | None) -> Prompt | None:
+        if pooled is None:
+            return None
+        width = pooled_width(self.hooks.unet)
+        if not isinstance(pooled, Tensor) or pooled.numel() != width or not pooled.isfinite().all():
+            raise SBAError(f"gate_prompt must be one pooled text: a tensor of {width} numbers.")
+        return Prompt(None, pooled.detach().flatten().float().cpu())
+
+    def _place(self, name: object, names: Sequence[str], kind: str) -> int:
+        if name not in names:
+            raise SBAError(
+                f"{self.adapter.name}: there is no {kind} {name!r}. There are {', '.join(names)}."
+            )
+        return names.index(name)
 
 
 def attach(
     pipeline: Any,
     adapter: Adapter | str | PathLike[str],
     strength: float = 1.0,
-    sliders: Sequence[float] = (),
+    sliders: Sliders = (),
     gate_override: float = 0.0,
     block_weights: Mapping[str, float] | None = None,
     gate_prompt: Tensor | None = None,
-) -> None:
+    *,
+    always_on: Collection[str | int] = (),
+    start_percent: float = 0.0,
+    end_percent: float = 1.0,
+) -> Attached:
     """Adds an adapter to a pipeline or a UNet, on top of those that it has."""
     unet = getattr(pipeline, "unet", pipeline)
     if not isinstance(adapter, Adapter):
         adapter = load_adapter(adapter)
-    pooled = None if gate_prompt is None else gate_prompt.flatten()
-    controls = Controls(strength, gate_override, tuple(sliders), dict(block_weights or {}), pooled)
-    controls.check(adapter)
-    adapter.check_fits("sdxl", unet_linears(unet), z_width(unet))
-    if not controls.is_silent(adapter):
-        if not hasattr(unet, "sba_hooks"):
-            unet.sba_hooks = _Hooks(unet)
-        unet.sba_hooks.add(adapter, controls)
+    adapter.check_fits(sdxl.FAMILY, unet_linears(unet), z_width(unet))
+    attached = Attached(Hooks.of(unet), adapter)
+    attached.set(
+        strength=strength,
+        sliders=sliders,
+        gate_override=gate_override,
+        block_weights=block_weights,
+        gate_prompt=gate_prompt,
+        always_on=always_on,
+        start_percent=start_percent,
+        end_percent=end_percent,
+    )
+    listen(pipeline)
+    return attached
+
+
+def listen(pipeline: Any) -> None:
+    """Lets a pipeline's prompts call the looks on its UNet. `attach` does this for its own."""
+    if hasattr(pipeline, "encode_prompt"):
+        Hooks.of(pipeline.unet).listener.listen_to(pipeline)
 
 
 def detach(pipeline: Any) -> None:
     """Removes every adapter. The model is then bit for bit what it was."""
-    unet = getattr(pipeline, "unet", pipeline)
-    if hasattr(unet, "sba_hooks"):
-        unet.sba_hooks.remove()
-        del unet.sba_hooks
+    Hooks.of(getattr(pipeline, "unet", pipeline)).remove()
 
 
-def unet_linears(unet: Any) -> dict[str, nn.Module]:
-    """Under ComfyUI's names. A layer that PEFT has wrapped is given as its wrapper."""
-    unet = getattr(unet, "_orig_mod", unet)
-    resnets = len(unet.down_blocks[0].resnets)
-    named = ((to_host_name(name, resnets), module) for name, module in linears_of(unet).items())
-    return {name: module for name, module in named if name}
-
-
-def z_width(unet: Any) -> int:
-    config = unet.config
-    if config.addition_embed_type != "text_time":
-        raise SBAError("SBA adapters need an SDXL model, and this UNet takes no pooled text.")
-    sizes = 5 if len(config.block_out_channels) == 4 else 6  # The refiner has four levels.
-    pooled = config.projection_class_embeddings_input_dim - sizes * config.addition_time_embed_dim
-    return unet.time_embedding.linear_2.out_features + pooled
-
-
-class _Hooks:
-    """Reads z from the UNet's own embeddings, and adapts the layers until the call ends.
-
-    These are torch's hooks because Accelerate's offloading resets the UNet's `forward`.
-    """
-
-    def __init__(self, unet: Any) -> None:
-        self.unet, self.z_width = unet, z_width(unet)
-        self.applied: list[tuple[Adapter, Controls]] = []
-        self.stacks: dict[object, Stack] = {}
-        self.call = ExitStack()
-        self.time = torch.empty(0)
-        # To Dynamo these are a break before the blocks and one after. The blocks compile whole.
-        eager = torch.compiler.disable
-        self.handles = [
-            unet.time_embedding.register_forward_hook(eager(self._note_time)),
-            unet.add_embedding.register_forward_hook(eager(self._begin)),
-            unet.register_forward_hook(eager(self._end), always_call=True),
-        ]
-
-    def add(self, adapter: Adapter, controls: Controls) -> None:
-        self.applied.append((adapter, controls))
-        self.stacks.clear()
-
-    def remove(self) -> None:
-        self._end()
-        for handle in self.handles:
-            handle.remove()
-
-    def _note_time(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self.time = output
-
-    def _begin(self, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        self._end()  # Ctrl-C skips even the hooks that are always called.
-        if getattr(
-            self.unet.mid_block.attentions[0].transformer_blocks[0].attn1,
-            "fused_projections",
-            False,
-        ):
-            raise SBAError("SBA can't act on fused projections. Call unfuse_qkv_projections().")
-        time = self.time
-        # Loading a LoRA puts new modules in the layers' places.
-        key = time.device, time.dtype, tuple(getattr(self.unet, "peft_config", ()))
-        if key not in self.stacks:
-            self.stacks = {key: Stack(self.applied, unet_linears(self.unet), *key[:2])}
-        pooled = inputs[0][:, : self.z_width - time.shape[1]].to(time.device)
-        self.call.enter_context(self.stacks[key].acting(torch.cat([time, pooled], 1)))
-
-    def _end(self, *_: Any) -> None:
-        self.call.close()
+def _given(**values: float | None) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

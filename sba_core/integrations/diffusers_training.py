@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import SBAError
 from ..training.host import SDXL_GUIDANCE, Denoiser, compute_dtype
 from .checkpoint_file import load_checkpoint
-from .diffusers import unet_linears, z_width
+from .diffusers_unet import unet_linears, z_width
 
 CHUNK = 75  # CLIP reads this many tokens at once, between a start and an end mark.
 

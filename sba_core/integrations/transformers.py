@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter import Adapter, Gate, fresh_layer, linears_of
+from ..adapter import Adapter, Gate, Look, fresh_layer, linears_of
 from ..controls import Controls
 from ..errors import SBAError
 from ..gates.start import whitening
@@ -30,7 +30,7 @@ def prompt_z(model: Any, input_ids: Tensor, prompt_mask: Tensor | None = None) -
     )
 
 
-def fresh_adapter(model: Any, z: Tensor, rank: int = 4, bases: int = 4, seed: int = 0) -> Adapter:
+def fresh_look(model: Any, z: Tensor, rank: int = 4, bases: int = 4, seed: int = 0) -> Look:
     """To train with `training.parameters.Parameters`. `z` is of some typical prompts."""
     generator = torch.Generator().manual_seed(seed)
     layers = {
@@ -42,9 +42,7 @@ def fresh_adapter(model: Any, z: Tensor, rank: int = 4, bases: int = 4, seed: in
         raise SBAError(f"{type(model).__name__} has no linear layers named {', '.join(TARGETS)}.")
     projection = whitening(z.cpu(), 32)
     weight = torch.zeros(1, bases, len(projection))
-    return Adapter(
-        layers, Gate(torch.zeros(1, bases), weight, projection, z.cpu().mean(0)), family=FAMILY
-    )
+    return Look(layers, Gate(torch.zeros(1, bases), weight, projection, z.cpu().mean(0)))
 
 
 @contextmanager
@@ -60,6 +58,11 @@ def adapted(
         """Beam search and `num_return_sequences` repeat each row in place."""
         return None if rows % len(z) else torch.arange(rows, device=z.device) // (rows // len(z))
 
-    stack = Stack([(adapter, controls)], linears, model.device, model.dtype)
-    with stack.acting(z, row_map=beams):
+    stack = Stack(
+        [term for term in controls.terms(adapter) if term.strength],
+        linears,
+        model.device,
+        model.dtype,
+    )
+    with stack.adapted(z, row_map=beams):
         yield

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..adapter import Adapter, Gate, Layer, Linears
-from ..controls import Controls
-from ..formula import hidden, mix_bases, shares
+from ..adapter import Gate, Layer, Linears, Look
+from ..controls import Term
+from ..formula import gain, hidden, mix_bases, shares
 from ..sampling.attach import Forward, swapped
 
 
@@ -45,25 +45,27 @@ class _Regression:
 class StaticFit:
     """Run the model under `observing`, call `end_round`, and repeat a few times."""
 
-    def __init__(self, adapter: Adapter, controls: Controls) -> None:
-        self.adapter, self.controls = adapter, controls
-        self.regressions = {name: _Regression(layer.down) for name, layer in adapter.layers.items()}
+    def __init__(self, term: Term) -> None:
+        self.term, self.look = term, term.look
+        self.regressions = {
+            name: _Regression(layer.down) for name, layer in term.look.layers.items()
+        }
 
     def observing(self, linears: Linears, z: Tensor) -> AbstractContextManager[None]:
         """Applies the adapter for one call, and notes what goes through each layer."""
-        adapter, controls, gate = self.adapter, self.controls, self.adapter.gate
-        sliders = torch.tensor(controls.weights(adapter)).float()
-        logits = gate.logits(controls.gate_input(z.cpu()))
-        alpha = shares(logits, gate.rule, sliders, controls.gate_override)
+        look, term = self.look, self.term
+        sliders = torch.tensor(term.basis_sliders).float() if term.basis_sliders else None
+        steering = look.gate.logits(z.cpu()), look.gate.rule, sliders, term.controls.gate_override
+        alpha, gains = shares(*steering), gain(*steering).mean(0)[:, None, None]
 
         def forward(name: str, mix: Tensor, inner: Forward, x: Tensor) -> Tensor:
-            layer, y = adapter.layers[name], inner(x)
-            h = hidden(x, layer.down.to(x), mix.to(x), adapter.activation)
+            layer, y = look.layers[name], inner(x)
+            h = hidden(x, layer.down.to(x), mix.to(x), look.activation) * gains.to(x)
             self.regressions[name].observe(x, h)
-            return y + controls.scale(name) * (h @ layer.up.to(x).T).view(y.shape)
+            return y + term.scale(name) * (h @ layer.up.to(x).T).view(y.shape)
 
         def forwards() -> Iterator[tuple[nn.Module, Forward]]:
-            for g, (name, layer) in enumerate(adapter.layers.items()):
+            for g, (name, layer) in enumerate(look.layers.items()):
                 mix = mix_bases(alpha[g % len(alpha), None], layer.bases[None].float())[0]
                 yield linears[name], partial(forward, name, mix, linears[name].forward)
 
@@ -73,20 +75,20 @@ class StaticFit:
         for regression in self.regressions.values():
             regression.end_round()
 
-    def lora(self) -> Adapter:
-        """As an adapter with one basis and no activation."""
+    def lora(self) -> Look:
+        """As a look with one basis and no activation."""
         layers = {
             name: Layer(
                 self.regressions[name].down,
-                layer.up.float() * self.controls.scale(name),
+                layer.up.float() * self.term.scale(name),
                 torch.ones(1, layer.rank),
             )
-            for name, layer in self.adapter.layers.items()
+            for name, layer in self.look.layers.items()
         }
-        return Adapter(layers, Gate(torch.zeros(1, 1)), "none")
+        return Look(layers, Gate(torch.zeros(1, 1)), "none")
 
 
-def kohya_tensors(lora: Adapter) -> dict[str, Tensor]:
+def kohya_tensors(lora: Look) -> dict[str, Tensor]:
     tensors = {}
     for name, layer in lora.layers.items():
         stem = f"lora_unet_{name.replace('.', '_')}"

@@ -1,76 +1,116 @@
-"""What an adapter is, for `sba info` and for the Load node. Metadata may be a stranger's."""
+"""What an adapter is, for `sba info` and for the nodes.
+
+It needs only the file's header, whose metadata may be a stranger's.
+"""
 
 from collections import Counter
+from dataclasses import astuple
 from typing import Any
 
 import torch
 
-from ..adapter import Adapter
-from ..gates.study import Movement
-from ..sdxl import target_set
+from .. import metadata as keys
+from ..adapter import Adapter, Look
+from ..errors import printable
+from ..gates.study import Movement, unused_bases
+from ..sdxl import block_of, target_set
 from ..storage import parse_json
 
-MAX_TEXT = 500
+MAX_TEXT = 500  # characters that are shown of any one value
+MAX_JSON = 100_000  # characters of a value that is parsed
+MAX_ITEMS = 64
 
 
 def describe(adapter: Adapter) -> dict[str, Any]:
     """Plain values that JSON can carry."""
-    gate, metadata = adapter.gate, adapter.metadata
-    ranks = [layer.rank for layer in adapter.layers.values()]
-    summary = _json_as(dict, metadata.get("sba.gate_summary"))
-    moved = _numbers(summary.get("movement"), 1)
+    metadata = adapter.metadata
+    layers = {name for look in adapter.looks for name in look.layers}
+    remainders = _json_as(list, metadata.get(keys.V1_REMAINDERS))[:MAX_ITEMS]
     return {
         "name": adapter.name,
         "family": adapter.family,
-        "rank": str(ranks[0]) if len(set(ranks)) == 1 else f"{min(ranks)} to {max(ranks)}",
-        "bases": list(adapter.labels),
-        "targets": dict(Counter(target_set(name) or "other" for name in adapter.layers)),
+        "model": metadata.get(keys.MODEL_NAME, "")[:MAX_TEXT],
+        "trigger": metadata.get(keys.TRIGGER, "")[:MAX_TEXT],
         "parameters": sum(tensor.numel() for tensor in adapter.tensors()),
-        "activation": adapter.activation,
-        "rule": gate.rule,
-        "gates": len(gate.bias),
-        "model": metadata.get("ss_sd_model_name", "")[:MAX_TEXT],
-        "trigger": metadata.get("modelspec.trigger_phrase", "")[:MAX_TEXT],
-        "remainders": [str(n)[:MAX_TEXT] for n in _json_as(list, metadata.get("sba.remainders"))],
-        "verdict": Movement(*moved).verdict if len(moved) == 2 else "",
-        "curve": _curve(adapter, summary),
+        "targets": dict(Counter(target_set(name) or "other" for name in sorted(layers))),
+        "blocks": sorted({block_of(name)[:MAX_TEXT] for name in layers})[:MAX_ITEMS],
+        "remainders": [str(name)[:MAX_TEXT] for name in remainders],
+        "sliders": list(adapter.slider_names),
+        "looks": [_describe_look(look) for look in adapter.looks],
     }
 
 
 def as_text(adapter: Adapter) -> str:
     facts = describe(adapter)
-    training = _json_as(dict, adapter.metadata.get("sba.training"))
-    gates = "one for all layers" if facts["gates"] == 1 else "one for each layer"
-    rows = {
+    targets = [f"{name} ({count} layers)" for name, count in facts["targets"].items()]
+    lines = [adapter.name]
+    lines += _table({
         "Family": facts["family"],
-        "Rank": facts["rank"],
-        "Bases": ", ".join(facts["bases"]),
-        "Targets": ", ".join(f"{name} ({n} layers)" for name, n in facts["targets"].items()),
+        "Targets": ", ".join(targets),
         "Parameters": f"{facts['parameters']:,}",
-        "Activation": facts["activation"],
-        "Gate": f"{facts['rule']}, {gates}. {facts['verdict']}".strip(),
         "Trigger words": facts["trigger"],
         "Trained on": facts["model"],
-        "Training": ", ".join(f"{key}={value}" for key, value in training.items()),
         "Also load as LoRA": ", ".join(facts["remainders"]),
+    })  # fmt: skip
+    for number, look in enumerate(adapter.looks, 1):
+        lines.append(f"Look {number}: {look.name}")
+        lines += _table(_rows_of(look))
+    return printable("\n".join(" ".join(line.splitlines()) for line in lines))
+
+
+def _describe_look(look: Look) -> dict[str, Any]:
+    ranks = sorted({layer.rank for layer in look.layers.values()})
+    summary = _json_as(dict, look.metadata.get(keys.GATE_SUMMARY))
+    moved = _numbers(summary.get("movement"), 1)
+    curve = _curve(look, summary)
+    return {
+        "name": look.name,
+        "words": look.words,
+        "window": list(astuple(look.window)),
+        "bases": list(look.basis_labels),
+        "rule": look.gate.rule,
+        "rank": f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else "".join(map(str, ranks)),
+        "verdict": Movement(*moved).verdict if len(moved) == 2 and look.gated else "",
+        "curve": curve,
+        "unused": unused_bases(curve["logits"], look.gate.rule) if curve else [],
+        "host_part": look.host_part is not None,
     }
-    lines = [adapter.name, *(f"  {key + ':':19}{value}" for key, value in rows.items() if value)]
-    # Control characters in a label must not reach the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
-def _curve(adapter: Adapter, summary: dict[str, Any]) -> dict[str, Any] | None:
+def _rows_of(look: Look) -> dict[str, str]:
+    facts = _describe_look(look)
+    training = _json_as(dict, look.metadata.get(keys.TRAINING))
+    settings = [f"{key}={value}"[:MAX_TEXT] for key, value in training.items()]
+    gates = "one for all layers" if look.gate.shared else "one for each layer"
+    window = look.window
+    return {
+        "Called by": look.words or "any prompt",
+        "Schedule": "" if window.whole else f"{window.start:.0%} to {window.end:.0%}",
+        "Rank": facts["rank"],
+        "Bases": ", ".join(facts["bases"]),
+        "Activation": look.activation,
+        "Gate": f"{look.gate.rule}, {gates}. {facts['verdict']}".strip() if look.gated else "",
+        "Other parts": f"{len(look.host_part.tensors)} LoRA tensors" if look.host_part else "",
+        "Training": ", ".join(settings[:MAX_ITEMS]),
+    }
+
+
+def _table(rows: dict[str, str]) -> list[str]:
+    return [f"  {key + ':':19}{value}" for key, value in rows.items() if value]
+
+
+def _curve(look: Look, summary: dict[str, Any]) -> dict[str, Any] | None:
     """The gate's logits over the schedule, where the file tells them."""
-    if adapter.gate.weight is None:
-        return {"timesteps": [999, 0], "logits": adapter.gate.bias.tolist() * 2}
+    if not look.gated:
+        return {"timesteps": [999, 0], "logits": [[0.0], [0.0]]}
     timesteps, logits = _numbers(summary.get("timesteps"), 1), _numbers(summary.get("logits"), 2)
-    if logits and len(logits) == len(timesteps) and len(logits[0]) == adapter.num_bases:
+    if logits and len(logits) == len(timesteps) and len(logits[0]) == look.num_bases:
         return {"timesteps": timesteps, "logits": logits}
     return None
 
 
 def _json_as(kind: type, text: str | None) -> Any:
-    value = parse_json(text)
+    value = parse_json((text or "")[:MAX_JSON])
     return value if isinstance(value, kind) else kind()
 
 

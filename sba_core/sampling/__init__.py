@@ -1,1 +1,1 @@
-"""The fast path: adapters packed into banks, mixed once per call and added to outputs in place."""
+"""The fast path: looks packed into banks, mixed once a call, and added to outputs in place."""

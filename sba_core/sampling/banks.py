@@ -1,108 +1,191 @@
-"""Packs a stack of adapters into a few large tensors, one set for each shape of layer."""
+"""Packs looks into a few large tensors on the device, one set for each shape of layer.
 
-import re
+One product then mixes the bases of every layer in a bank, and looks whose ranks lie side by side
+cost one pass together.
+"""
+
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import groupby
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapter import Adapter, Layer
-from ..formula import Activation
+from ..adapter import Layer, Look
+from ..controls import Term
+from ..formula import mix_bases
+from ..sdxl import input_of
+from .factors import Factors
 
-# Stacked adapters share a pass through a block-diagonal M. Past this rank its zeros cost more
-# than a second pass does.
+# Looks share a pass through a block-diagonal M. Past this rank its zeros cost more than a second
+# pass does.
 MAX_JOINT_RANK = 128
-SAME_INPUT = re.compile(r"(?<=attn1\.to_)[qkv]$|(?<=attn2\.to_)[kv]$")
+
+Part = tuple[int, int]
+"""A term's place in the stack, and its rank in one layer after padding."""
 
 
 class Member(NamedTuple):
-    """One adapter's part of a bank."""
+    """One gated look's part of a bank."""
 
-    adapter: int  # its place in the stack
-    ranks: slice
+    term: int  # its place in the stack
+    ranks: slice  # of the bank's R
     bases: Tensor  # [L, K, r, r] or [L, K, r]
     gates: Tensor | None  # [L], the gate of each layer; None if they share one
 
+    def by_layer(self, values: Tensor) -> Tensor:
+        """From one value for each gate, to one for each layer or one for all."""
+        return values if self.gates is None else values[self.gates]
 
-@dataclass(frozen=True)
+
 class Bank:
-    """L layers of one shape. R is the summed rank of the adapters that share the pass."""
+    """L layers of one shape, which the same looks adapt. R is those looks' summed rank.
 
-    siblings: list[list[str]]  # the layers in order, grouped where they read the same input
-    down: Tensor  # [L, R, d_in]
-    up: Tensor  # [L, R, d_out]
-    members: list[Member]
-    activation: Activation
+    down is A `[L, R, d_in]`, with a convolution's kernel flattened into `d_in`.
+    up is B transposed `[L, R, d_out]`, times the strength.
+    siblings holds the layers' names in order, grouped where they read the same tensor.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        parts: Sequence[Part],
+        names: list[str],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        by_input = defaultdict(list)
+        for name in names:
+            by_input[input_of(name)].append(name)
+        self.siblings = list(by_input.values())
+        names = [name for group in self.siblings for name in group]
+
+        look = terms[parts[0][0]].look
+        first = look.layers[names[0]]
+        self.activation = look.activation
+        self.kernel = first.down.shape[2:]
+        self.members: list[Member] = []
+        owners = [i for i, rank in parts for _ in range(rank)]
+        self.owners = torch.tensor(owners, device=device)  # [R], the term of each direction
+        size = len(names), len(owners)
+        self.down = torch.empty(*size, first.down[0].numel(), device=device, dtype=dtype)
+        self.up = torch.empty(*size, first.up.shape[0], device=device, dtype=dtype)
+        for i, rank in parts:
+            start = owners.index(i)
+            self._fill(terms[i], i, slice(start, start + rank), names)
+
+    def _fill(self, term: Term, place: int, ranks: slice, names: list[str]) -> None:
+        look, device = term.look, self.down.device
+        layers = [_padded(look.layers[name], ranks.stop - ranks.start) for name in names]
+        down, up, bases = (torch.stack(part).to(device) for part in zip(*layers, strict=True))
+        scales = [term.scale(name) for name in names]
+        self.up[:, ranks] = up.mT
+        self.up[:, ranks] *= torch.tensor(scales, device=device).view(-1, 1, 1)
+        if not look.gated:
+            self.down[:, ranks] = _times(bases[:, 0].float(), down.flatten(2))
+            return
+        self.down[:, ranks] = down.flatten(2)
+        gates = None
+        if not look.gate.shared:
+            order = {name: g for g, name in enumerate(look.layers)}
+            gates = torch.tensor([order[name] for name in names], device=device)
+        self.members.append(Member(place, ranks, bases.to(self.down.dtype), gates))
+
+    def factors(
+        self, alphas: dict[int, Tensor], gains: dict[int, Tensor], amounts: Tensor | None
+    ) -> list[Factors]:
+        """One for each group of siblings, for one call of the model.
+
+        By term, alphas are `[G, rows, K]` and gains `[G, rows, 1]`. amounts are `[rows, terms]`,
+        or None if they and the gains are all 1. A single row is folded into A and B.
+        """
+        down, up = self.down, self.up
+        mix = self._mix(alphas)
+        gain = None if amounts is None else self._gain(gains, amounts)
+        if mix is not None and mix.shape[1] == 1:
+            down, mix = _times(mix[:, 0], down), None
+        if gain is not None and gain.shape[1] == 1:
+            up, gain = up * gain.mT, None
+
+        sizes = [len(group) for group in self.siblings]
+        absent = [None] * len(sizes)
+        columns = [absent if t is None else t.split(sizes) for t in (down, up, mix, gain)]
+        return [Factors._make((*row, self.activation)) for row in zip(*columns, strict=True)]
+
+    def _gain(self, gains: dict[int, Tensor], amounts: Tensor) -> Tensor:
+        """Every layer's `amount · gain` for every row: `[L, rows, R]`."""
+        gain = amounts[:, self.owners].repeat(len(self.down), 1, 1)
+        for member in self.members:
+            if member.term in gains:
+                gain[..., member.ranks] *= member.by_layer(gains[member.term])
+        return gain.to(self.up.dtype)
+
+    def _mix(self, alphas: dict[int, Tensor]) -> Tensor | None:
+        """Every layer's M for every row: `[L, rows, R, R]` or `[L, rows, R]`."""
+        parts = []
+        for member in self.members:
+            alpha = member.by_layer(alphas[member.term])
+            parts.append(mix_bases(alpha.to(member.bases.dtype), member.bases))
+        if len(parts) <= 1:
+            return parts[0] if parts else None
+        if parts[0].ndim == 3:
+            return torch.cat(parts, -1)
+        rank = self.down.shape[1]
+        mix = parts[0].new_zeros(*parts[0].shape[:2], rank, rank)
+        for member, part in zip(self.members, parts, strict=True):
+            mix[..., member.ranks, member.ranks] = part
+        return mix
 
 
-@lru_cache(maxsize=2)  # so that moving a slider packs nothing again
-def pack(adapters: tuple[Adapter, ...], dtype: torch.dtype) -> list[Bank]:
-    adapters, by_shape = tuple(map(_with_few_ranks, adapters)), defaultdict(list)
-    for name in {name for adapter in adapters for name in adapter.layers}:
-        for indices in _passes(adapters, name):
-            layers = [adapters[i].layers[name] for i in indices]
-            by_shape[indices, tuple(t.shape for layer in layers for t in layer)].append(name)
-    return [_bank(adapters, key[0], names, dtype) for key, names in sorted(by_shape.items())]
+def pack(terms: Sequence[Term], device: torch.device, dtype: torch.dtype) -> list[Bank]:
+    on_layer: dict[str, list[Part]] = defaultdict(list)
+    for i, term in enumerate(terms):
+        for name, rank in _few_ranks(term.look).items():
+            on_layer[name].append((i, rank))
+    alike = defaultdict(list)
+    for name in sorted(on_layer):
+        for parts in _passes(terms, name, on_layer[name]):
+            layers = [terms[i].look.layers[name] for i, _ in parts]
+            shape = layers[0].down.shape[1:], layers[0].up.shape[0]
+            alike[tuple(parts), shape, tuple(layer.diagonal for layer in layers)].append(name)
+    return [Bank(terms, parts, names, device, dtype) for (parts, *_), names in alike.items()]
 
 
-def _with_few_ranks(adapter: Adapter) -> Adapter:
-    """Pads each layer with zeros to the largest rank that takes the same tile in the kernel.
+def _few_ranks(look: Look) -> dict[str, int]:
+    """Each layer's rank, raised to the look's largest that takes the same tile in the kernel.
 
     Uneven ranks would otherwise part siblings, and need a bank and a compiled kernel each.
     """
-
-    def tile(layer: Layer) -> int:
-        return max(15, layer.rank - 1).bit_length()
-
-    def padded(layer: Layer) -> Layer:
-        if not (more := largest[tile(layer)] - layer.rank):
-            return layer
-        bases = F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1))
-        return Layer(F.pad(layer.down, (0, 0, 0, more)), F.pad(layer.up, (0, more)), bases)
-
-    by_rank = sorted(adapter.layers.values(), key=lambda layer: layer.rank)
-    largest = {tile(layer): layer.rank for layer in by_rank}
-    return replace(adapter, layers={name: padded(layer) for name, layer in adapter.layers.items()})
+    ranks = {name: layer.rank for name, layer in look.layers.items()}
+    tiles = {rank: max(15, rank - 1).bit_length() for rank in sorted(set(ranks.values()))}
+    largest = {tile: rank for rank, tile in tiles.items()}
+    return {name: largest[tiles[rank]] for name, rank in ranks.items()}
 
 
-def _passes(adapters: tuple[Adapter, ...], name: str) -> list[tuple[int, ...]]:
-    """Splits the adapters on one layer into those that can be computed as one."""
-    passes: dict[tuple[str, bool], list[list[int]]] = defaultdict(list)
-    for i, adapter in enumerate(adapters):
-        if layer := adapter.layers.get(name):
-            alike = passes[adapter.activation, layer.diagonal]
-            joint = sum(adapters[j].layers[name].rank for j in [*alike[-1], i]) if alike else 0
-            if alike and (layer.diagonal or joint <= MAX_JOINT_RANK):
-                alike[-1].append(i)
-            else:
-                alike.append([i])
-    return [tuple(indices) for alike in passes.values() for indices in alike]
+def _passes(terms: Sequence[Term], name: str, parts: list[Part]) -> list[list[Part]]:
+    """Splits the looks on one layer into those that can be computed as one."""
+    by_kind: dict[tuple[str, bool, bool], list[list[Part]]] = defaultdict(list)
+    for i, rank in parts:
+        look = terms[i].look
+        dense = look.gated and not look.layers[name].diagonal
+        passes = by_kind[look.activation, look.gated, dense]
+        if not passes or (dense and rank + sum(r for _, r in passes[-1]) > MAX_JOINT_RANK):
+            passes.append([])
+        passes[-1].append((i, rank))
+    return [one for passes in by_kind.values() for one in passes]
 
 
-def _bank(
-    adapters: tuple[Adapter, ...], indices: tuple[int, ...], names: list[str], dtype: torch.dtype
-) -> Bank:
-    def input_of(name: str) -> str:
-        return SAME_INPUT.sub("", name)
+def _padded(layer: Layer, rank: int) -> Layer:
+    """The same function at a higher rank, through zeros."""
+    more = rank - layer.rank
+    if not more:
+        return layer
+    down = F.pad(layer.down, (0, 0) * (layer.down.ndim - 1) + (0, more))
+    bases = F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1))
+    return Layer(down, F.pad(layer.up, (0, more)), bases)
 
-    names = sorted(names, key=lambda name: (input_of(name), "qkv".find(name[-1])))  # as called
-    first = [adapters[i].layers[names[0]] for i in indices]
-    rank = sum(layer.rank for layer in first)
-    down = torch.empty(len(names), rank, first[0].down.shape[1], dtype=dtype)
-    up = torch.empty(len(names), rank, len(first[0].up), dtype=dtype)
-    members, start = [], 0
-    for i in indices:
-        adapter = adapters[i]
-        part = Layer(*map(torch.stack, zip(*(adapter.layers[n] for n in names), strict=True)))
-        ranks = slice(start, start := start + part.down.shape[1])
-        down[:, ranks], up[:, ranks] = part.down, part.up.mT
-        order = {name: g for g, name in enumerate(adapter.layers)}
-        gates = None if adapter.gate.shared else torch.tensor([order[name] for name in names])
-        members.append(Member(i, ranks, part.bases.to(dtype), gates))
-    siblings = [list(group) for _, group in groupby(names, input_of)]
-    return Bank(siblings, down, up, members, adapters[indices[0]].activation)
+
+def _times(mix: Tensor, down: Tensor) -> Tensor:
+    """`M A`, for M `[L, R, R]` or `[L, R]` and A `[L, R, d_in]`."""
+    return mix[..., None] * down if mix.ndim == 2 else mix @ down.to(mix.dtype)

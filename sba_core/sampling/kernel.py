@@ -1,28 +1,31 @@
-"""`y += B SiLU(M A x)` as one Triton kernel, for up to three layers that read the same x."""
+"""The update as one Triton kernel, for up to three layers that read the same x."""
 
-from functools import cache
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formula import Activation
+from .factors import Factors
 
 BLOCK_T = 16
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 # Nothing is specialised on the batch or the resolution, so a new one never compiles.
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["mix"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["mix", "gain"])
 def fused_update(  # type: ignore[no-untyped-def]
-    x, y0, y1, y2, down, mix, up, tokens,
+    x, y0, y1, y2, down, up, mix, gain, tokens,
     D_IN: tl.constexpr, D_OUT: tl.constexpr, RANK: tl.constexpr,
-    DIAGONAL: tl.constexpr, SILU: tl.constexpr,
+    DENSE: tl.constexpr, DIAGONAL: tl.constexpr, SILU: tl.constexpr, GAIN: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program takes BLOCK_T tokens of one row through one layer."""
+    """Adds `B (gain · SiLU(M A x))` to the outputs y0, y1 and y2 of up to three layers.
+
+    x is `[rows, tokens, D_IN]` and each y `[rows, tokens, D_OUT]`; the rest are as in `Factors`.
+    The grid is (tokens / BLOCK_T, rows, layers). One program takes BLOCK_T tokens of one row
+    through one layer, and their hidden values `[BLOCK_T, RANK]` never leave its registers.
+    """
     row, layer = tl.program_id(1), tl.program_id(2)
     t = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     r, d = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_D)
@@ -42,11 +45,13 @@ def fused_update(  # type: ignore[no-untyped-def]
     m_rows = (layer * tl.num_programs(1) + row) * RANK + r
     if DIAGONAL:
         h *= tl.load(mix + m_rows, in_r, 0.0).to(tl.float32)[None, :]
-    else:
+    if DENSE:
         m = tl.load(mix + m_rows[None, :] * RANK + r[:, None], in_r[:, None] & in_r[None, :], 0.0)
         h = tl.dot(h.to(dtype), m, input_precision="ieee")
     if SILU:
         h /= 1 + tl.exp(-h)
+    if GAIN:
+        h *= tl.load(gain + m_rows, in_r, 0.0).to(tl.float32)[None, :]
 
     y = y0
     if layer == 1:
@@ -62,30 +67,40 @@ def fused_update(  # type: ignore[no-untyped-def]
         tl.store(out, tl.dot(h.to(dtype), b, base, input_precision="ieee").to(dtype), mask)
 
 
-@cache
-def constants(
-    d_in: int, d_out: int, rank: int, diagonal: bool, silu: bool, dtype: torch.dtype
-) -> tuple[int, ...]:
+class Launch:
+    """The kernel's arguments for one x `[rows, ..., d_in]` and its layers' contiguous outputs."""
+
+    def __init__(self, x: Tensor, ys: list[Tensor], factors: Factors) -> None:
+        down, up, mix, gain, _ = factors
+        layers, _, d_in = down.shape
+        rows = factors.rows or 1
+        tokens = x.numel() // (rows * d_in)
+        aligned = (x.contiguous(), ys[0], ys[layers // 2], ys[-1], down, up)
+        # A in place of a factor that is absent: the kernel doesn't read it.
+        mix = down if mix is None else mix.contiguous()
+        gain = down if gain is None else gain.contiguous()
+        fixed = constants(factors)
+        self.arguments = (*aligned, mix, gain, tokens, *fixed)
+        self.grid = (-(-tokens // BLOCK_T), rows, layers)
+        # All that Triton specialises on: launches of one variant run the same machine code.
+        self.variant = (x.device, x.dtype, fixed, *[t.data_ptr() % 16 for t in aligned])
+
+    def run(self) -> None:
+        """Launching the compiled kernel directly skips Triton's look-up, at half the cost."""
+        compiled = _compiled.get(self.variant)
+        if compiled:
+            compiled[self.grid](*self.arguments)
+        else:
+            _compiled[self.variant] = fused_update[self.grid](*self.arguments)
+
+
+def constants(factors: Factors) -> tuple[int, ...]:
     """The kernel's constexpr arguments. Tiles of A and B are kept to 8 KiB, for small cards."""
-    block_r = max(16, triton.next_power_of_2(rank))
-    block_d = min(128, 8192 // (block_r * dtype.itemsize))
-    return d_in, d_out, rank, diagonal, silu, BLOCK_T, block_r, block_d
-
-
-def triton_update(
-    x: Tensor, ys: list[Tensor], down: Tensor, mix: Tensor, up: Tensor, activation: Activation
-) -> None:
-    """As `in_place.torch_update`. All but x and mix are contiguous."""
-    x, (layers, rank, d_in), rows = x.contiguous(), down.shape, x.shape[0]
-    tokens = x.numel() // (rows * d_in)
-    fixed = constants(d_in, up.shape[2], rank, mix.ndim == 3, activation == "silu", x.dtype)
-    pointers = (x, ys[0], ys[layers // 2], ys[-1], down)
-    arguments = (*pointers, mix.contiguous(), up, tokens, *fixed)
-    grid = (-(-tokens // BLOCK_T), rows, layers)
-    # Launching the compiled kernel directly halves the host's time for each layer. It skips
-    # Triton's look-up, so the key holds all that Triton specialises on.
-    key = (x.device, x.dtype, fixed, *[t.data_ptr() % 16 for t in (*pointers, up)])
-    if compiled := _compiled.get(key):
-        compiled[grid](*arguments)
-    else:
-        _compiled[key] = fused_update[grid](*arguments)
+    down, up, mix, gain, activation = factors
+    _, rank, d_in = down.shape
+    block_r = max(16, 1 << (rank - 1).bit_length())
+    block_d = min(128, 8192 // (block_r * down.itemsize))
+    dense = mix is not None and mix.ndim == 4
+    diagonal = mix is not None and mix.ndim == 3
+    steps = dense, diagonal, activation == "silu", gain is not None
+    return d_in, up.shape[2], rank, *steps, BLOCK_T, block_r, block_d

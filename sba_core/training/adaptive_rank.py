@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..adapter import Adapter, Layer
+from ..adapter import Layer, Look
 from .parameters import Parameters
 
 GROWTH = 2
@@ -55,9 +55,9 @@ def prune(parameters: Parameters, moments: list[Tensor], step: int, steps: int) 
             up *= keep
 
 
-def without_pruned(adapter: Adapter) -> Adapter:
+def without_pruned(look: Look) -> Look:
     def kept(layer: Layer) -> Layer:
         alive = layer.down.any(1)
         return Layer(layer.down[alive], layer.up[:, alive], layer.bases[:, alive][..., alive])
 
-    return replace(adapter, layers={name: kept(layer) for name, layer in adapter.layers.items()})
+    return replace(look, layers={name: kept(layer) for name, layer in look.layers.items()})

@@ -22,7 +22,6 @@ class Batch(NamedTuple):
     label: Tensor  # [n, d], in the host's own form
     target: Tensor  # [n, 4, h, w]: the noise, or v
     weight: Tensor  # [n], of each row's loss
-    forced: Tensor  # [n, K] shares; a row of zeros leaves it to the gate
 
     def rows(self, index: slice) -> "Batch":
         return Batch(*(tensor[index] for tensor in self))
@@ -46,7 +45,7 @@ def noised(
     timesteps: Tensor,
     denoiser: Denoiser,
 ) -> Batch:
-    """A batch with even weights and no forced shares."""
+    """A batch with even weights."""
     level = denoiser.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
     signal, sigma = level.sqrt(), (1 - level).sqrt()
     target = signal * noise - sigma * latents if denoiser.v_prediction else noise
@@ -54,7 +53,7 @@ def noised(
     label = denoiser.label(pooled, torch.tensor([e.sizes for e in examples], dtype=torch.float32))
     ones = torch.ones(len(latents))
     noisy = signal * latents + sigma * noise
-    return Batch(noisy, timesteps, context, pooled, label, target, ones, 0 * ones[:, None])
+    return Batch(noisy, timesteps, context, pooled, label, target, ones)
 
 
 def min_snr_weights(alphas_cumprod: Tensor, gamma: float, v_prediction: bool) -> Tensor:
@@ -94,16 +93,13 @@ class Batches:
         texts = [self._text(example, rng) for example in chosen]
         batch = noised(chosen, texts, latents, noise, timesteps, self.denoiser)
 
-        forced = torch.zeros(self.size, max(1, len(self.examples.basis_names)))
         for row, example in enumerate(chosen):
-            if example.basis is not None:
-                forced[row, example.basis] = 1
             if example.regularising:
                 batch.weight[row] = settings.regularisation_weight
         if settings.min_snr:
             levels = self.denoiser.alphas_cumprod[timesteps]
             batch.weight.mul_(min_snr_weights(levels, settings.min_snr, self.denoiser.v_prediction))
-        return batch._replace(forced=forced)
+        return batch
 
     def _text(self, example: Example, rng: Random) -> tuple[Tensor, Tensor]:
         draw, dropout = rng.random(), self.settings.caption_dropout

@@ -25,9 +25,9 @@ Acting = Callable[[Tensor, Tensor], AbstractContextManager[object]]
 def acting(denoiser: Denoiser, adapter: Adapter | None, controls: Controls | None = None) -> Acting:
     if adapter is None:
         return lambda *_: nullcontext()
-    applied = [(adapter, controls or Controls())]
-    stack = Stack(applied, denoiser.linears, denoiser.device, denoiser.dtype)
-    return lambda timesteps, pooled: stack.acting(denoiser.z(timesteps, pooled))
+    terms = [term for term in (controls or Controls()).terms(adapter) if term.strength]
+    stack = Stack(terms, denoiser.linears, denoiser.device, denoiser.dtype)
+    return lambda timesteps, pooled: stack.adapted(denoiser.z(timesteps, pooled))
 
 
 @torch.no_grad()

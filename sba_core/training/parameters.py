@@ -1,4 +1,4 @@
-"""An adapter while it trains: fp32 values in two flat tensors, one for each learning rate."""
+"""A look while it trains: fp32 values in two flat tensors, one for each learning rate."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -9,7 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ..adapter import Adapter, Gate, Layer, Linears
+from ..adapter import Gate, Layer, Linears, Look
 from ..formula import hidden, mix_bases, shares
 from ..sampling.attach import Forward, swapped
 
@@ -27,7 +27,7 @@ class Parameters:
 
     def __init__(
         self,
-        start: Adapter,
+        start: Look,
         device: torch.device,
         shared_bases: bool = False,
         paced: bool = True,
@@ -65,14 +65,10 @@ class Parameters:
         return replace(self.fixed_gate, weight=self.gate[..., :-1], bias=self.gate[..., -1])
 
     def attached(
-        self, linears: Linears, z: Tensor, forced: Tensor, dtype: torch.dtype
+        self, linears: Linears, z: Tensor, dtype: torch.dtype
     ) -> AbstractContextManager[None]:
-        """Adapts the model for rows with gate inputs `z`. Keep it open through the backward pass.
-
-        Rows of `forced` `[rows, K]` that are not zero take the place of the gate's shares.
-        """
-        alpha = shares(self.live_gate().logits(z), "softmax")
-        alpha = (forced + (1 - forced.sum(-1, keepdim=True)) * alpha).to(dtype)
+        """Adapts the model for the gate inputs `z`. Keep it open through the backward pass."""
+        alpha = shares(self.live_gate().logits(z), "softmax").to(dtype)
         downs, ups, banks = self.unpack(self.weights.to(dtype))
         if self.start.num_bases == 1:  # A lone basis adds nothing to A. Left at I, it is a LoRA.
             banks = [bank.detach() for bank in banks]
@@ -100,7 +96,7 @@ class Parameters:
         ]
 
     @torch.no_grad()
-    def adapter(self) -> Adapter:
+    def look(self) -> Look:
         """A copy of the present values, on the CPU."""
         downs, ups, banks = self.unpack(self.weights.to("cpu", copy=True))
         bases = self._by_layer(map(torch.mul, banks, self.paces))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..adapter import Adapter, Layer
+from ..adapter import Adapter, Layer, Look
 from ..data.examples import Example, Examples
 from ..gates.naming import name_bases
 from ..gates.study import summary
@@ -17,20 +17,20 @@ from .settings import Settings
 MAX_TAGS = 1000
 
 
-def with_named_bases(adapter: Adapter, grid: Tensor, probes: list[Example]) -> Adapter:
+def with_named_bases(look: Look, grid: Tensor, probes: list[Example]) -> Look:
     """The same function, with its bases ordered and named by what the gate does on `grid`."""
-    gate = adapter.gate
-    if adapter.basis_names or gate.weight is None:
-        return adapter
+    gate = look.gate
+    if look.basis_names or gate.weight is None:
+        return look
     names = name_bases(gate, grid, [example.caption for example in probes])
     order = list(names)
-    layers = {n: layer._replace(bases=layer.bases[order]) for n, layer in adapter.layers.items()}
+    layers = {n: layer._replace(bases=layer.bases[order]) for n, layer in look.layers.items()}
     gate = replace(gate, weight=gate.weight[:, order], bias=gate.bias[:, order])
-    return replace(adapter, layers=layers, gate=gate, basis_names=tuple(names.values()))
+    return replace(look, layers=layers, gate=gate, basis_names=tuple(names.values()))
 
 
 def published(
-    adapter: Adapter,
+    look: Look,
     grid: Tensor,
     examples: Examples,
     settings: Settings,
@@ -53,8 +53,9 @@ def published(
         "ss_output_name": output.stem,
         "ss_num_train_images": str(len(pictures)),
         "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(MAX_TAGS))}),
-        "sba.training": json.dumps(used | {"bases": adapter.num_bases}),
     }
-    metadata = adapter.metadata | metadata | facts | summary(adapter.gate, grid)
-    layers = {n: Layer(*(t.to(dtype) for t in layer)) for n, layer in adapter.layers.items()}
-    return replace(adapter, layers=layers, metadata=metadata, name=output.name)
+    about = {"sba.training": json.dumps(used | {"bases": look.num_bases})}
+    layers = {n: Layer(*(t.to(dtype) for t in layer)) for n, layer in look.layers.items()}
+    look = replace(look, layers=layers, metadata=about | summary(look.gate, grid))
+    look = replace(look, name=output.stem, words=examples.trigger)
+    return Adapter((look,), metadata=metadata | facts, name=output.name)

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 import torch
 from PIL import Image
 
-from ..adapter import Adapter
+from ..adapter import Adapter, Look
 from ..data.cache import Cache
 from ..data.dataset import Dataset
 from ..data.examples import Examples, encode_dataset
@@ -24,7 +24,7 @@ from .evaluation import acting, fixed_noise_loss, sample
 from .host import Host, compute_dtype
 from .publishing import published, with_named_bases
 from .settings import Settings
-from .start import starting_adapter
+from .start import starting_look
 from .state import load_state, save_state, state_path
 from .trainer import Processes, Trainer
 
@@ -55,7 +55,7 @@ class Job:
     output: Path
     cache_folder: Path
     if_exists: IfExists = "stop"
-    lora: Adapter | None = None  # an imported LoRA to start from
+    lora: Look | None = None  # an imported LoRA to start from
     processes: Processes = field(default_factory=Processes)
 
 
@@ -83,6 +83,11 @@ def train(job: Job, observer: Observer) -> tuple[Adapter, list[float]]:
     )
 
 
+def _lora_digest(lora: Look) -> str:
+    """As 0.1.0 took it, whose LoRAs had a gate with a bias of 30."""
+    return digest(torch.full((1, 1), 30.0), *lora.tensors()[1:])
+
+
 class _Run:
     def __init__(self, job: Job, observer: Observer) -> None:
         self.job, self.observer = job, observer
@@ -101,7 +106,7 @@ class _Run:
             self.prompts = [cache.add_caption(settings.sample_prompt)]
 
         self.denoiser = denoiser = host.denoiser(compute_dtype(settings.precision, host.device))
-        start = starting_adapter(examples, denoiser, settings, job.lora)
+        start = starting_look(examples, denoiser, settings, job.lora)
         self.trainer = Trainer(start, examples, denoiser, settings, job.processes)
         self.settings = replace(settings, lr=self.trainer.lr)
         self.grid = self.trainer.grid
@@ -109,7 +114,7 @@ class _Run:
         self.identity = settings.fixed() | {
             "batch_size": settings.batch_size * job.processes.count,
             "the pictures or captions": examples.identity,
-            "the LoRA to start from": job.lora and digest(*job.lora.tensors()),
+            "the LoRA to start from": job.lora and _lora_digest(job.lora),
         }
         self.run_id = digest(self.identity)
         self.saved_at = -1
@@ -154,11 +159,9 @@ class _Run:
             "ss_steps": str(step),
             "sba.run": self.run_id,
         }
-        adapter = with_named_bases(self.trainer.adapter(), self.grid, self.trainer.probes)
+        look = with_named_bases(self.trainer.look(), self.grid, self.trainer.probes)
         dtype = torch.float32 if job.lora else torch.float16  # A LoRA must come through exactly.
-        adapter = published(
-            adapter, self.grid, self.examples, self.settings, facts, job.output, dtype
-        )
+        adapter = published(look, self.grid, self.examples, self.settings, facts, job.output, dtype)
         if job.processes.index == 0 and step != self.saved_at:
             save_state(state_path(job.output), self.trainer, self.identity)
             save_adapter(adapter, job.output)
@@ -175,8 +178,8 @@ class _Run:
         if self.job.processes.index:
             return
         examples, denoiser, progress = self.examples, self.denoiser, self.observer.progress
-        adapter, cache, host = self.trainer.adapter(), examples.cache, self.job.host
-        adapted, loss, pictures = acting(denoiser, adapter), None, []
+        look, cache, host = self.trainer.look(), examples.cache, self.job.host
+        adapted, loss, pictures = acting(denoiser, Adapter((look,))), None, []
         if examples.held_out:
             scoring = partial(progress, "Held-out loss")
             loss = fixed_noise_loss(examples.held_out, cache, denoiser, adapted, scoring)
@@ -187,4 +190,4 @@ class _Run:
             latent = sample(denoiser, adapted, prompts, side, i, host.guidance, sampling)
             pictures.append(to_picture(host.decode(latent)[0]))
         step = len(self.trainer.losses)
-        self.observer.reported(Report(step, movement(adapter.gate, self.grid), loss, pictures))
+        self.observer.reported(Report(step, movement(look.gate, self.grid), loss, pictures))

@@ -1,10 +1,8 @@
 """The adapter that a run starts from."""
 
-from dataclasses import replace
-
 import torch
 
-from ..adapter import MAX_RANK, Adapter, Layer, fresh_layer
+from ..adapter import MAX_RANK, Adapter, Layer, Look, fresh_layer
 from ..data.examples import Examples
 from ..errors import SBAError
 from ..formula import Activation
@@ -17,12 +15,12 @@ from .settings import Settings
 
 
 @torch.no_grad()
-def starting_adapter(
-    examples: Examples, denoiser: Denoiser, settings: Settings, lora: Adapter | None = None
-) -> Adapter:
+def starting_look(
+    examples: Examples, denoiser: Denoiser, settings: Settings, lora: Look | None = None
+) -> Look:
     """Fresh, or equal to `lora`: an imported LoRA, whose ranks and layers it then keeps."""
     generator = torch.Generator().manual_seed(settings.seed)
-    count, linears = len(examples.basis_names) or settings.bases, denoiser.linears
+    count, linears = settings.bases, denoiser.linears
     timesteps = torch.arange(0, 1000, 4)
     times = denoiser.embed_time(timesteps.to(denoiser.device)).float().cpu()
     pooled = examples.pooled(example.text for example in examples.some(256))
@@ -36,9 +34,8 @@ def starting_adapter(
     elif settings.adaptive_rank:
         raise SBAError(f"adaptive_rank can't start from {lora.name}, whose ranks are set.")
     else:
-        lora.check_fits("sdxl", linears, z_width)
-        # Folders force the gate away from even, so there the bases part without a nudge.
-        spread = 0.0 if examples.basis_names else 0.3
+        Adapter((lora,), name=lora.name).check_fits("sdxl", linears, z_width)
+        spread = 0.3
         layers = {
             name: _from_lora(layer, count, settings.activation, spread, generator)
             for name, layer in lora.layers.items()
@@ -46,9 +43,7 @@ def starting_adapter(
         if (rank := max(layer.rank for layer in layers.values())) > MAX_RANK:
             raise SBAError(f"{lora.name} would train at rank {rank}; the limit is {MAX_RANK}.")
 
-    if (gate := examples.text_gate) and gate.weight is not None:
-        gate = replace(gate, weight=torch.nn.functional.pad(gate.weight, (times.shape[1], 0)))
-    elif settings.gate == "author":
+    if settings.gate == "author":
         gate = author_gate(z_width, len(layers), count)
     else:
         gate = projected_gate(times, torch.cat([pooled, examples.dropped()]), count)
@@ -56,8 +51,7 @@ def starting_adapter(
             latents = [examples.cache.latent(example.latent) for example in examples.train[:256]]
             levels = denoiser.alphas_cumprod[timesteps]
             gate = frequency_gate(gate, times, levels, band_powers(latents, count))
-    metadata = lora.metadata if lora else {}
-    return Adapter(layers, gate, settings.activation, "sdxl", examples.basis_names, metadata)
+    return Look(layers, gate, settings.activation, host_part=lora.host_part if lora else None)
 
 
 def _from_lora(

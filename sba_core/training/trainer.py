@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from random import Random
 
 import torch
 from torch import Tensor
 
-from ..adapter import Adapter
+from ..adapter import Look
 from ..data.examples import Examples
 from ..errors import SBAError
 from ..gates.study import TIMESTEPS, z_grid
@@ -22,7 +21,6 @@ from .parameters import Parameters
 from .settings import Settings
 
 MAX_BAD_STEPS = 20
-BLEND_EVERY = 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Processes:
 class Trainer:
     def __init__(
         self,
-        start: Adapter,
+        start: Look,
         examples: Examples,
         denoiser: Denoiser,
         settings: Settings,
@@ -58,8 +56,9 @@ class Trainer:
         # Adam moves each weight by about lr, so a wider layer's output moves further.
         width = max(m.out_features for name, m in denoiser.linears.items() if "proj_in" in name)
         self.lr = settings.lr or 0.512 / width
-        # A gate that was fitted to folders stays as it is.
-        self.rates = 1.0, 0.0 if examples.basis_names else settings.gate_lr
+        # A gate that 0.1.0 fitted to folders stays as it is.
+        fitted = start.gate.shared and start.gate.projection is None
+        self.rates = 1.0, 0.0 if fitted else settings.gate_lr
         self.trained = self.parameters.weights, self.parameters.gate
         groups = [{"params": [parameter]} for parameter in self.trained]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, fused=True)
@@ -70,9 +69,9 @@ class Trainer:
         if settings.cuda_graphs and device.type == "cuda":
             self.compute = Graphed(self._gradients, device)
 
-    def adapter(self) -> Adapter:
-        adapter = self.parameters.adapter()
-        return without_pruned(adapter) if self.settings.adaptive_rank else adapter
+    def look(self) -> Look:
+        look = self.parameters.look()
+        return without_pruned(look) if self.settings.adaptive_rank else look
 
     def step(self) -> float:
         """Takes one step and returns its loss. A step that isn't finite changes no weight."""
@@ -121,33 +120,7 @@ class Trainer:
     def _batch(self, index: int) -> Batch:
         """This process's rows."""
         mine = slice(self.processes.index, None, self.processes.count)
-        batch = self.batches[index]
-        if batch.forced.shape[1] == 1 or Random(index).randrange(BLEND_EVERY):
-            return batch.rows(mine)
-        return self._blended(batch, index, mine)
-
-    @torch.no_grad()
-    def _blended(self, batch: Batch, index: int, mine: slice) -> Batch:
-        """Teaches a mix of bases to predict the same mix of what each predicts alone.
-
-        Left to themselves, two bases at half their share show neither look. A row's own basis
-        is stood in for by the true target, and the others by one of them, drawn by its share.
-        """
-        generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + index)
-        own = batch.forced
-        # Half are pairs; the rest hold every basis, as a prompt that names none gets.
-        draws = torch.rand(own.shape, generator=generator) * (1 - own)
-        other = (draws == draws.amax(1, keepdim=True)).float()
-        pair = torch.rand(len(own), 1, generator=generator) < 0.5
-        part = 0.3 + 0.4 * torch.rand(len(own), 1, generator=generator)
-        mixed = torch.where(pair, torch.lerp(own, other, part), 1 / own.shape[1])
-        mixed *= own.sum(1, keepdim=True)  # Regularisation pictures belong to no basis.
-        foreign = (mixed * (1 - own)).sum(1).view(-1, 1, 1, 1)[mine]
-
-        rows = batch._replace(forced=other).rows(mine).to(self.denoiser.device)
-        with self._attached(rows):
-            target = rows.target.lerp(rows.predicted(self.denoiser), foreign.to(rows.target))
-        return rows._replace(target=target, forced=mixed[mine])
+        return self.batches[index].rows(mine)
 
     def _gradients(self, inputs: Sequence[Tensor]) -> None:
         """The whole forward and backward pass, with no sync, so that it can be a CUDA graph."""
@@ -165,7 +138,7 @@ class Trainer:
     def _attached(self, batch: Batch) -> AbstractContextManager[None]:
         denoiser = self.denoiser
         z = denoiser.z(batch.timesteps, batch.pooled)
-        return self.parameters.attached(denoiser.linears, z, batch.forced, denoiser.dtype)
+        return self.parameters.attached(denoiser.linears, z, denoiser.dtype)
 
     def _memory(self, examples: Examples) -> float:
         """Bytes of activations in the largest batch, scaled up from one small crop.

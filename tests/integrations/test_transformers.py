@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.language import MODEL
 from sba_core.adapter import linears_of
 from sba_core.file_format import load_adapter, save_adapter
-from sba_core.integrations.transformers import adapted, fresh_adapter, prompt_z
+from sba_core.integrations.transformers import adapted, fresh_look, prompt_z
 from sba_core.training.parameters import Parameters
 from tests.adapters import random_adapter
 
@@ -33,8 +33,7 @@ def prompts():
 def test_generation_is_the_same_with_the_kv_cache_and_for_a_row_alone(model, prompts, beams):
     z = prompt_z(model, prompts.input_ids, prompts.attention_mask)
     sizes = {
-        n: (layer.down.shape[1], len(layer.up))
-        for n, layer in fresh_adapter(model, z).layers.items()
+        n: (layer.down.shape[1], len(layer.up)) for n, layer in fresh_look(model, z).layers.items()
     }
     adapter = random_adapter(sizes, z.shape[1], family="causal_lm", size=0.3)
     adapter = replace(adapter, gate=replace(adapter.gate, weight=20 * adapter.gate.weight))
@@ -56,7 +55,7 @@ def test_it_learns_through_the_same_file_and_no_later_token_leaks(model, prompts
         ids.where(torch.arange(ids.shape[1]) >= ids.shape[1] - 4, -100),
         prompt_z(model, ids, mask),
     )
-    parameters = Parameters(fresh_adapter(model, z), model.device)
+    parameters = Parameters(fresh_look(model, z), model.device)
     optimizer = torch.optim.Adam([parameters.weights, parameters.gate], 1e-2)
     for _ in range(8):
         with parameters.attached(linears_of(model), z, torch.zeros(2, 1), model.dtype):

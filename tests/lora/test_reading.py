@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from sba_core.cli.main import main
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter
-from sba_core.integrations.diffusers import attach, unet_linears
+from sba_core.integrations.diffusers import attach
+from sba_core.integrations.diffusers_unet import unet_linears
 from sba_core.lora.reading import read_lora
 from tests.adapters import assert_same_effect, sizes_of, write_lora
 from tests.pipelines import latents_of, tiny_pipeline

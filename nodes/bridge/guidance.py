@@ -1,0 +1,153 @@
+"""Which looks act on each conditioning of a run. The negative prompt follows the positive.
+
+CFG multiplies whatever differs between the two, so a look on only one side burns the picture.
+Where positives differ in their looks, as regions do, each gets its own copy of the negative.
+"""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...sba_core.controls import Prompt
+from .applied import Applied
+from .hearing import prompts_of
+
+Cond = dict[str, Any]
+"""One conditioning, as the host's guider holds it."""
+
+PLACE = ("area", "mask", "mask_strength", "set_area_to_bounds", "default")
+STARTS, ENDS = ("start_percent", "clip_start_percent"), ("end_percent", "clip_end_percent")
+
+
+@dataclass(frozen=True, eq=False)
+class Cue:
+    """What the adapters do on one row of a conditioning."""
+
+    prompt: Prompt  # that the gates read
+    called: dict[Applied, list[bool]]  # by look, for each adapter that is on this conditioning
+    hooks: dict[Applied, Any]  # the hook of each that came by one, for its keyframes
+
+    def acts_as(self, other: "Cue") -> bool:
+        if self.called != other.called or self.hooks.keys() != other.hooks.keys():
+            return False
+        for applied, hook in self.hooks.items():
+            if hook.hook_keyframe is not other.hooks[applied].hook_keyframe:
+                return False
+        return not self._reads_pooled() or self.prompt.pooled.equal(other.prompt.pooled)
+
+    def _reads_pooled(self) -> bool:
+        for applied, called in self.called.items():
+            controls = applied.controls
+            for term, is_called in zip(controls.terms(applied.adapter), called, strict=True):
+                learnt = term.look.gated and term.look.gate.weight is not None
+                if learnt and term.may_act(is_called) and not controls.gate_prompt:
+                    return True
+        return False
+
+
+class Guidance:
+    """The cues of a run, by conditioning. Making it may add negatives to `conds`."""
+
+    def __init__(self, conds: dict[str, list[Cond]], on_model: Sequence[Applied]) -> None:
+        everything = [cond for kind in conds.values() for cond in kind]
+        hooked = [applied for cond in everything for applied in _hooks_on(cond)]
+        self.on_model = on_model
+        self.applied = list(dict.fromkeys([*on_model, *hooked]))
+        ears = [applied.ear for applied in self.applied]
+        self._prompts = {}
+        for cond in everything:
+            pooled = cond.get("pooled_output")
+            self._prompts[cond["uuid"]] = prompts_of(cond["cross_attn"], pooled, ears)
+
+        positives = conds.get("positive") or everything  # A custom guider may have other names.
+        self.cues = {cond["uuid"]: self._leading(cond) for cond in positives}
+        self.positives = [cue for cues in self.cues.values() for cue in cues]
+        for kind in conds.keys() - {"positive"} if conds.get("positive") else ():
+            negatives = conds[kind]
+            conds[kind] = [copy for cond in negatives for copy in self._follow(cond, positives)]
+
+    def cue_for(self, prompt: Prompt, hooks: dict[Applied, Any], negative: str = "") -> Cue:
+        called = {a: a.called(prompt.text, negative) for a in (*self.on_model, *hooks)}
+        return Cue(prompt, called, hooks)
+
+    def _leading(self, positive: Cond) -> list[Cue]:
+        hooks = _hooks_on(positive)
+        return [self.cue_for(prompt, hooks) for prompt in self._prompts[positive["uuid"]]]
+
+    def _following(self, negative: Cond, positive: Cond) -> list[Cue]:
+        leading, own = self.cues[positive["uuid"]], self._prompts[negative["uuid"]]
+        cues = []
+        for row in range(max(len(leading), len(own))):
+            lead = leading[row % len(leading)]
+            hooks = lead.hooks | _hooks_on(negative)
+            cues.append(self.cue_for(lead.prompt, hooks, own[row % len(own)].text or ""))
+        return cues
+
+    def _follow(self, negative: Cond, positives: list[Cond]) -> list[Cond]:
+        """Gives a negative its cues. Returns it, or the copies that take its place."""
+        if _has_place(negative):
+            positives = [max(positives, key=lambda positive: _same_place(negative, positive))]
+        cues = [self._following(negative, positive) for positive in positives]
+        if _has_place(negative) or not self._needs_copies(cues, positives):
+            self.cues[negative["uuid"]] = cues[0]
+            return [negative]
+        copies = [_placed_as(negative, positive) for positive in positives]
+        for copy, its_cues in zip(copies, cues, strict=True):
+            self.cues[copy["uuid"]] = its_cues
+        return copies
+
+    def _needs_copies(self, cues: list[list[Cue]], positives: list[Cond]) -> bool:
+        for its_cues, positive in zip(cues, positives, strict=True):
+            if not _alike(its_cues, cues[0]):
+                return True
+            # The host would copy the negative into this area itself, under the positive's uuid.
+            if _has_area(positive) and not _alike(its_cues, self.cues[positive["uuid"]]):
+                return True
+        return False
+
+
+def _alike(cues: list[Cue], others: list[Cue]) -> bool:
+    return len(cues) == len(others) and all(map(Cue.acts_as, cues, others))
+
+
+def _hooks_on(cond: Cond) -> dict[Applied, Any]:
+    hooks = cond["hooks"].hooks if cond.get("hooks") else []
+    return {hook.sba_applied: hook for hook in hooks if hasattr(hook, "sba_applied")}
+
+
+def _has_area(cond: Cond) -> bool:
+    return "area" in cond or bool(cond.get("set_area_to_bounds"))
+
+
+def _has_place(cond: Cond) -> bool:
+    return "area" in cond or "mask" in cond or "default" in cond
+
+
+def _same_place(negative: Cond, positive: Cond) -> tuple[bool, bool]:
+    """Orders positives for a negative with a region: the same region, and then the whole."""
+    same = all(_equal(negative.get(key), positive.get(key)) for key in ("area", "mask", "default"))
+    return same, not _has_place(positive)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.cpu().equal(other.cpu())
+    return type(one) is type(other) and one == other
+
+
+def _placed_as(negative: Cond, positive: Cond) -> Cond:
+    """A copy of the negative that counts just where, when and as much as the positive does."""
+    taken = (*PLACE, "control", "hooks") if _has_area(positive) else PLACE  # as the host's copies
+    copy = {key: positive[key] for key in taken if key in positive} | negative
+    copy["uuid"] = uuid.uuid4()
+    copy["strength"] = negative.get("strength", 1.0) * positive.get("strength", 1.0)
+    starts = [cond[key] for cond in (negative, positive) for key in STARTS if key in cond]
+    ends = [cond[key] for cond in (negative, positive) for key in ENDS if key in cond]
+    if starts:
+        copy["start_percent"] = max(starts)
+    if ends:
+        copy["end_percent"] = min(ends)
+    return copy

@@ -1,0 +1,106 @@
+"""Hears the prompts that a CLIP encodes, so that their words can be read back when sampling.
+
+A conditioning is known by its values. A key in its dict would not do: Conditioning (Concat)
+keeps only the first one's dict, and many packs build their own.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...sba_core.controls import Prompt
+from ...sba_core.errors import SBAError
+from ...sba_core.phrasebook import Phrasebook, Signs, read, signs_of
+
+ENCODE = "encode_token_weights"
+
+Tokens = dict[str, list[list[tuple[Any, ...]]]]
+"""For each text encoder, chunks of (token, weight)."""
+
+# A pooled text that came through an ear leads back to it, whichever node has the adapter.
+_ears_by_pooled = WeakIdKeyDictionary()
+
+
+class Ear:
+    """What one CLIP and its clones have tokenized and encoded."""
+
+    def __init__(self) -> None:
+        self.tokens = Phrasebook()
+        self.contexts = Phrasebook()
+
+    def text_of(self, tokens: Tokens) -> str | None:
+        """The prompt that gave these tokens. The encoders may each have had their own."""
+        texts = []
+        for chunks in tokens.values():
+            text = read(_signs(chunks), [self.tokens])
+            if text is None:
+                return None
+            texts.append(text)
+        return ", ".join(dict.fromkeys(texts))
+
+
+def hearing(clip: Any) -> Any:
+    """A CLIP that has an ear. Its clones keep it, and its siblings don't get it."""
+    if clip is None or ear_of(clip):
+        return clip
+    ear = Ear()
+    clone = clip.clone()
+    clone.tokenizer = copy.copy(clip.tokenizer)
+    clone.tokenizer.tokenize_with_weights = _tokenizing(clip.tokenizer.tokenize_with_weights, ear)
+    clone.tokenizer.sba_ear = ear
+    clone.patcher.add_object_patch(ENCODE, _encoding(clip.patcher.get_model_object(ENCODE), ear))
+    return clone
+
+
+def ear_of(clip: Any) -> Ear | None:
+    return None if clip is None else getattr(clip.tokenizer, "sba_ear", None)
+
+
+def prompts_of(context: Tensor, pooled: Tensor | None, ears: Iterable[Ear | None]) -> list[Prompt]:
+    """One for each row of a conditioning, which nearly always has one."""
+    if pooled is None:
+        raise SBAError("This conditioning has no pooled text. It must come from an SDXL CLIP.")
+    books = [ear.contexts for ear in {*ears, _ears_by_pooled.get(pooled)} if ear]
+    prompts = []
+    for row in range(max(len(context), len(pooled))):
+        text = read(signs_of(context[row % len(context)]), books) if books else None
+        prompts.append(Prompt(text, pooled[row % len(pooled)].float().cpu()))
+    return prompts
+
+
+def first_prompt(conditioning: list[Any], ears: Iterable[Ear | None] = ()) -> Prompt:
+    """Of a CONDITIONING."""
+    context, options = conditioning[0]
+    return prompts_of(context, options.get("pooled_output"), ears)[0]
+
+
+def _tokenizing(tokenize: Callable[..., Tokens], ear: Ear) -> Callable[..., Tokens]:
+    def noting(text: str, *args: Any, **kwargs: Any) -> Tokens:
+        tokens = tokenize(text, *args, **kwargs)
+        for chunks in tokens.values():
+            ear.tokens.add(_signs(chunks), text)
+        return tokens
+
+    return noting
+
+
+def _encoding(encode: Callable[[Tokens], Any], ear: Ear) -> Callable[[Tokens], Any]:
+    def noting(tokens: Tokens) -> Any:
+        output = encode(tokens)
+        context, pooled = output[:2]
+        text = ear.text_of(tokens)
+        if text is not None and pooled is not None:
+            ear.contexts.add(signs_of(context[0]), text)
+            _ears_by_pooled[pooled] = ear
+        return output
+
+    return noting
+
+
+def _signs(chunks: list[list[tuple[Any, ...]]]) -> Signs:
+    """The tokens less their weights. A textual inversion has vectors in place of tokens."""
+    tokens = [token for chunk in chunks for token, *_ in chunk]
+    return tuple(token if isinstance(token, int | str) else None for token in tokens)

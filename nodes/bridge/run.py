@@ -1,0 +1,142 @@
+"""One run of a sampler with adapters: their device copies, and each call of the model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...sba_core.adapter import linears_of
+from ...sba_core.controls import Term
+from ...sba_core.errors import SBAError
+from ...sba_core.report.calls import log_looks, run_report
+from ...sba_core.sampling.stack import Stack
+from ...sba_core.sdxl import z_of
+from . import panel, sdxl
+from .applied import Applied
+from .guidance import Cond, Cue, Guidance
+from .rows import source_rows
+
+
+class Run:
+    """It packs only the looks that some prompt calls, and its VRAM goes when it does."""
+
+    def __init__(
+        self, conds: dict[str, list[Cond]], on_model: Sequence[Applied], batch: int
+    ) -> None:
+        self.guidance = Guidance(conds, on_model)
+        self.batch = batch
+        self.cues = [cue for cues in self.guidance.cues.values() for cue in cues]
+        self.terms: dict[Term, tuple[Applied, int]] = {}  # those that may act, and their looks
+        for applied in self.guidance.applied:
+            called = _called_anywhere(applied, self.cues)
+            for i, term in enumerate(applied.controls.terms(applied.adapter)):
+                if term.may_act(called[i]) and term.look.layers:
+                    self.terms[term] = applied, i
+        self._stacks: dict[tuple[Any, torch.device], Stack] = {}  # one for each GPU's model
+        self._logits: dict[Applied, dict[float, Tensor]] = defaultdict(dict)  # by timestep
+
+    def __deepcopy__(self, memo: object) -> "Run":
+        return self
+
+    def close(self) -> None:
+        """Gives its VRAM back, even if a traceback or another pack still holds the run."""
+        self._stacks.clear()
+
+    def size(self) -> int:
+        """How many values it puts on the device."""
+        return sum(tensor.numel() for term in self.terms for tensor in term.look.tensors())
+
+    def stack_for(self, model: Any, device: torch.device) -> Stack:
+        unet = sdxl.unet_of(model)
+        if (unet, device) not in self._stacks:
+            linears = linears_of(unet)
+            # Hooks meet the model only now, and a later node may have changed its sampling.
+            for applied in self.guidance.applied:
+                sdxl.check_fit(applied.adapter, model, model.model_sampling, linears)
+            stack = Stack(list(self.terms), linears, device, sdxl.dtype_of(model))
+            self._stacks[unet, device] = stack
+        return self._stacks[unet, device]
+
+    @contextmanager
+    def adapted(
+        self, model: Any, sigma: Tensor, y: Tensor, options: dict[str, Any]
+    ) -> Iterator[None]:
+        """Adapts the model for one call. `y` holds each row's pooled text."""
+        timesteps = model.model_sampling.timestep(sigma).float()
+        sigmas, times = torch.stack([sigma.float(), timesteps]).tolist()
+        cues = self._cues_of_rows(len(sigma), y[:, : sdxl.pooled_width(model)], options)
+        first = cues[0]
+        if len(set(sigmas)) == 1 and all(cue is first or cue.acts_as(first) for cue in cues):
+            cues = [first]
+        rows = zip(cues, sigmas, times, strict=False)
+        amounts = [self._amounts(*row, model.model_sampling) for row in rows]
+        if not any(map(any, amounts)):
+            yield
+            return
+
+        time = sdxl.embed_time(sdxl.unet_of(model), timesteps[: len(cues)], sdxl.dtype_of(model))
+        z = z_of(time, torch.stack([cue.prompt.pooled for cue in cues]))
+        chunks = tuple(options.get("cond_or_uncond", [0]))
+        row_map = partial(source_rows, len(sigma), chunks, z.device)
+        with self.stack_for(model, z.device).adapted(z, amounts, row_map) as logits:
+            for term, values in logits.items():
+                applied, _ = self.terms[term]
+                self._logits[applied].setdefault(times[0], values[:, -1])
+            yield
+
+    def _amounts(self, cue: Cue, sigma: float, timestep: float, sampling: Any) -> list[float]:
+        amounts = []
+        for term, (applied, look) in self.terms.items():
+            amount = 0.0
+            if applied in cue.called and applied.acts_at(sigma, sampling):
+                keyframe = cue.hooks[applied].strength if applied in cue.hooks else 1.0
+                amount = keyframe * term.amount(cue.called[applied][look], timestep)
+            amounts.append(amount)
+        return amounts
+
+    def _cues_of_rows(self, rows: int, pooled: Tensor, options: dict[str, Any]) -> list[Cue]:
+        """The host lays the batch of each conditioning after the last, and names them in order."""
+        guidance = self.guidance
+        names = options.get("uuids") or [None]
+        # Another pack's own conditioning, made during the run, follows the first positive.
+        chunks = [guidance.cues.get(name, guidance.positives[:1]) for name in names]
+        cues = [chunk[row % len(chunk)] for chunk in chunks for row in range(self.batch)]
+        if len(cues) == rows:
+            return cues
+        if all(cue.acts_as(cues[0]) for cue in cues):
+            return cues[:1] * rows
+        # A tiling wrapper repeats the whole call for each tile, so its texts repeat too.
+        tiles = rows // len(cues)
+        if tiles * len(cues) == rows and pooled.equal(pooled[: len(cues)].repeat(tiles, 1)):
+            return cues * tiles
+        raise SBAError(
+            f"The model was called with {rows} rows for {len(cues)} prompts, so SBA can't tell "
+            "which each belongs to. Remove the node that changes the batch, or connect one prompt "
+            "to gate_prompt."
+        )
+
+    def report(self) -> None:
+        """Says in the log and on each node which looks were called, and why the rest were not."""
+        for applied in self.guidance.applied:
+            positives = [cue for cue in self.guidance.positives if applied in cue.called]
+            texts = [cue.prompt.text for cue in positives]
+            called = _called_anywhere(applied, self.cues)
+            facts = applied.adapter, applied.controls, texts, called
+            log_looks(*facts)
+            report = run_report(*facts, self._logits[applied])
+            panel.show_run(applied.node_id, applied.adapter, report)
+
+
+def lone_call(on_model: Sequence[Applied], context: Tensor, pooled: Tensor) -> Run:
+    """For a call of the model that no sampler has announced. Each row is a positive prompt."""
+    cond = {"uuid": None, "cross_attn": context, "pooled_output": pooled}
+    return Run({"positive": [cond]}, on_model, len(pooled))
+
+
+def _called_anywhere(applied: Applied, cues: list[Cue]) -> list[bool]:
+    rows = [cue.called[applied] for cue in cues if applied in cue.called]
+    return [any(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,91 @@
+"""Hears the prompts that a Diffusers pipeline encodes, and finds them among a call's rows."""
+
+import functools
+import inspect
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..controls import Prompt
+from ..phrasebook import Phrasebook, read, signs_of
+
+
+class Row(NamedTuple):
+    """One row of a call. A negative row has the positive prompt that it follows, and its text."""
+
+    positive: Prompt
+    negative: str = ""
+
+
+class Listener:
+    """Wraps `encode_prompt`, which a pipeline calls for each picture, even with embeddings."""
+
+    def __init__(self) -> None:
+        self.contexts = Phrasebook()
+        self.positives: list[Prompt] = []
+        self.negatives: list[Prompt] = []
+        self.pipelines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def listen_to(self, pipeline: Any) -> None:
+        if pipeline in self.pipelines:
+            return
+        encode = pipeline.encode_prompt
+
+        @functools.wraps(encode)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            output = encode(*args, **kwargs)
+            given = inspect.signature(encode).bind(*args, **kwargs).arguments
+            context, negative_context, pooled, negative_pooled = output
+            self.positives = self._prompts(given, "prompt", context, pooled)
+            self.negatives = self._prompts(
+                given, "negative_prompt", negative_context, negative_pooled
+            )
+            return output
+
+        self.pipelines[pipeline] = vars(pipeline).get("encode_prompt")
+        pipeline.encode_prompt = noting
+
+    def stop(self) -> None:
+        for pipeline, earlier in self.pipelines.items():
+            del pipeline.encode_prompt
+            if earlier:
+                pipeline.encode_prompt = earlier
+        self.pipelines.clear()
+
+    def rows(self, pooled: Tensor) -> list[Row]:
+        """For a call's pooled texts. Pipelines lay whole batches of either kind side by side."""
+        rows = []
+        for i, text in enumerate(pooled.cpu()):
+            row = Row(Prompt(None, text.float()))
+            if self.positives:
+                positive = self.positives[i % len(self.positives)]
+                negative = self.negatives[i % len(self.negatives)] if self.negatives else None
+                if positive.pooled.to(text).equal(text):
+                    row = Row(positive)
+                elif negative and negative.pooled.to(text).equal(text):
+                    row = Row(positive, negative.text or "")
+            rows.append(row)
+        return rows
+
+    def _prompts(
+        self, given: dict[str, Any], kind: str, contexts: Tensor | None, pooled: Tensor | None
+    ) -> list[Prompt]:
+        if contexts is None or pooled is None:
+            return []
+        encoded_here = given.get(f"{kind}_embeds") is None
+        prompts = []
+        for i, context in enumerate(contexts):
+            signs = signs_of(context)
+            if encoded_here:
+                texts = [_text_at(given.get(key), i / len(contexts)) for key in (kind, f"{kind}_2")]
+                self.contexts.add(signs, ", ".join(texts))
+            prompts.append(Prompt(read(signs, [self.contexts]), pooled[i].detach().float().cpu()))
+        return prompts
+
+
+def _text_at(texts: str | list[str] | None, place: float) -> str:
+    """The prompt at this share of the batch, in which each is repeated for its pictures."""
+    if isinstance(texts, list):
+        return texts[int(place * len(texts) + 1e-6)]
+    return texts or ""

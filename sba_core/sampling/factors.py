@@ -1,0 +1,65 @@
+"""What the layers that read one tensor add during one call, and how torch computes it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formula import Activation
+
+
+class Factors(NamedTuple):
+    """`y += B (gain · SiLU(M A x))` for P layers. R is the summed rank of their looks.
+
+    Where every row has the same M and gain, they are folded into A and B and are None here.
+    """
+
+    down: Tensor  # A [P, R, d_in]
+    up: Tensor  # B transposed [P, R, d_out]
+    mix: Tensor | None  # M [P, rows, R, R], or [P, rows, R] if diagonal
+    gain: Tensor | None  # [P, rows, R]
+    activation: Activation
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows it is for, or None if it is right for any number."""
+        if self.mix is not None:
+            return self.mix.shape[1]
+        return None if self.gain is None else self.gain.shape[1]
+
+    def of_layer(self, i: int) -> "Factors":
+        if self.down.shape[0] == 1:
+            return self
+        one = slice(i, i + 1)
+        mix = None if self.mix is None else self.mix[one]
+        gain = None if self.gain is None else self.gain[one]
+        return Factors(self.down[one], self.up[one], mix, gain, self.activation)
+
+    def of_rows(self, index: Tensor) -> "Factors":
+        mix = None if self.mix is None else self.mix[:, index]
+        gain = None if self.gain is None else self.gain[:, index]
+        return Factors(self.down, self.up, mix, gain, self.activation)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """`gain · SiLU(M A x)` `[rows · tokens, P, R]`, from x `[rows, ..., d_in]`."""
+        return self.activated(F.linear(x, self.down.flatten(0, 1)))
+
+    def activated(self, h: Tensor) -> Tensor:
+        """`hidden`, from `A x` `[rows, ..., P · R]`."""
+        layers, rank, _ = self.down.shape
+        if self.rows is not None:
+            h = h.reshape(self.rows, -1, layers, rank)
+        if self.mix is not None and self.mix.ndim == 3:
+            h = h * self.mix.transpose(0, 1)[:, None]
+        elif self.mix is not None:
+            h = torch.einsum("ntpr,pnsr->ntps", h, self.mix)
+        if self.activation == "silu":
+            h = F.silu(h)
+        if self.gain is not None:
+            h = h * self.gain.transpose(0, 1)[:, None]
+        return h.reshape(-1, layers, rank)
+
+    def updates(self, x: Tensor) -> Tensor:
+        """What each layer adds: `[P, rows · tokens, d_out]`."""
+        return self.hidden(x).transpose(0, 1) @ self.up
