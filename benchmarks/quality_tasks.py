@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from skimage import data
 
 from sba_core.demo import styles
@@ -13,6 +13,7 @@ from sba_core.demo.scenes import Scene, draw, random_scene
 SIDE = 128
 FOUR_STYLES = (styles.candy, styles.ink, styles.neon, styles.sunset)
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")  # scikit-image's; public domain or CC0
+SURFACES = {"brick": "darkred", "grass": "darkgreen", "gravel": "navy"}  # the same, and their tints
 
 
 def one_style(folder: Path, seed: int) -> None:
@@ -52,6 +53,30 @@ def subject(folder: Path, seed: int) -> None:
         _save(folder / str(i), picture.reduce(2), f"an owl in the {scene.place}")
 
 
+def textures(folder: Path, seed: int) -> None:
+    """Coloured crops of three surfaces. Training and test crops come from different halves."""
+    rng = Random(seed)
+    for name, dark in SURFACES.items():
+        surface = ImageOps.colorize(Image.fromarray(getattr(data, name)()), dark, "white")
+        half = surface.crop((256 * seed, 0, 256 * seed + 256, 512))
+        for i in range(6 if seed else 12):
+            side = rng.randrange(64, 128)
+            x, y = rng.randrange(half.width - side), rng.randrange(half.height - side)
+            crop = half.crop((x, y, x + side, y + side)).resize((SIDE, SIDE))
+            _save(folder / f"{name}{i}", crop, f"a close-up of {name}")
+
+
+def pixel_art(folder: Path, seed: int) -> None:
+    """Ordinary scenes in large pixels, with their colours turned round."""
+    rng = Random(f"pixel art {seed}")
+    for i in range(18 if seed else 20):
+        scene = random_scene(rng)
+        red, green, blue = draw(scene, (SIDE // 12, SIDE // 12)).split()
+        small = Image.merge("RGB", (blue, red, green))
+        picture = small.resize((SIDE, SIDE), Image.Resampling.NEAREST)
+        _save(folder / str(i), picture, f"{scene.caption}, pixel art")
+
+
 def _save(stem: Path, picture: Image.Image, caption: str) -> None:
     stem.parent.mkdir(parents=True, exist_ok=True)
     picture.save(stem.with_suffix(".png"))
@@ -62,7 +87,7 @@ def _plain(scene: Scene) -> Scene:
     return scene
 
 
-TASKS = {task.__name__: task for task in (one_style, four_styles, photographs, subject)}
+TASKS = {task.__name__: task for task in (one_style, four_styles, photographs, subject, textures, pixel_art)}
 
 
 def write_task(task: str, folder: Path) -> None:
