@@ -7,6 +7,7 @@ from ..adapter import MAX_BASES, MAX_RANK
 from ..errors import SBAError
 from ..formula import Activation
 
+MAX_STEPS = 1_000_000
 TARGET_CHOICES = (
     "attention",
     "attention+feed_forward",
@@ -16,7 +17,7 @@ TARGET_CHOICES = (
 
 
 def setting(default: Any, help: str, *allowed: Any, changeable: bool = False) -> Any:
-    """`allowed` is a number's range or a text's choices.
+    """One field of `Settings`. `allowed` is a number's range or a text's choices.
 
     A changeable setting may differ when a run is resumed.
     """
@@ -28,37 +29,53 @@ def setting(default: Any, help: str, *allowed: Any, changeable: bool = False) ->
 class Settings:
     """Nodes show these in this order and workflows store values by place: add new ones last."""
 
-    steps: int = setting(1000, "Optimiser steps.", 0, 1_000_000, changeable=True)
-    rank: int = setting(8, "Rank of each layer's update.", 1, MAX_RANK)
-    bases: int = setting(4, "Number of bases, and so of sliders.", 1, MAX_BASES)
-    lr: float = setting(0.0, "Learning rate. 0 sets it by the model's width: 4e-4 on SDXL.", 0, 1)
-    batch_size: int = setting(1, "Pictures in a step, for each process.", 1, 256)
+    steps: int = setting(
+        1000, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80.",
+        -1, MAX_STEPS, changeable=True,
+    )  # fmt: skip
+    rank: int = setting(8, "How much a look can hold, as a LoRA's rank (dim).", 1, MAX_RANK)
+    bases: int = setting(
+        4, "The parts of a look, which its gate blends by step and prompt.", 1, MAX_BASES
+    )
+    lr: float = setting(
+        0.0, "Learning rate. 0 chooses: 4.5e-4 on SDXL at rank 8 and 500 steps.", 0, 1
+    )
+    batch_size: int = setting(1, "Pictures in a step, on each card.", 1, 256)
     seed: int = setting(0, "The same seed gives the same adapter.", 0, 2**32 - 1)
 
     resolution: int = setting(0, "Side of the square bucket. 0 is the model's own.", 0, 4096)
     targets: str = setting("attention", "The layers to adapt.", *TARGET_CHOICES)
-    activation: Activation = setting("silu", "Applied before the up-projection.", "silu", "none")
+    activation: Activation = setting(
+        "silu", "silu is SBA's own. none, with one basis, trains a plain LoRA.", "silu", "none"
+    )
     gate: str = setting(
         "shared",
-        "shared: one gate on 32 components of z. frequency: the same, begun with its bases from "
-        "coarse to fine. author: a gate for each layer on the raw z.",
+        "What blends the bases. shared: one gate for all layers. frequency (experimental): the "
+        "same, begun with its bases in order from early steps to late. author: a gate in each "
+        "layer, as first described; it tends to settle on one basis.",
         "shared",
         "frequency",
         "author",
     )
     gate_lr: float = setting(3.0, "The gate's rate, as a multiple of lr. 0 freezes it.", 0, 100)
-    sparsity: float = setting(0.0, "Penalty that makes each call use few bases. Try 0.01.", 0, 1)
-    shared_bases: bool = setting(False, "One bank of bases for all layers.")
-    adaptive_rank: bool = setting(False, "Move rank to the layers that need it, at the same size.")
+    sparsity: float = setting(
+        0.0, "Experimental: pushes the gate to use one basis at a time. 0 is off.", 0, 1
+    )
+    shared_bases: bool = setting(
+        False, "All layers of a new look share their bases. It turns adaptive_rank off."
+    )
+    adaptive_rank: bool = setting(
+        False,
+        "Moves a new look's rank to the layers that need it, at the same file size. "
+        f"It works up to rank {MAX_RANK // 2}.",
+    )
     warmup: float = setting(0.05, "Part of the run over which the rate rises.", 0, 1)
     decay: str = setting("cosine", "How the rate falls.", "cosine", "linear", "none")
     clip_norm: float = setting(1.0, "Largest gradient norm. 0 is no clipping.", 0, 1000)
     accumulation: int = setting(1, "Batches added up in each step.", 1, 256)
     min_snr: float = setting(0.0, "Gamma of min-SNR loss weighting, such as 5. 0 is off.", 0, 100)
     noise_offset: float = setting(0.0, "Noise shared by a whole channel.", 0, 1)
-    caption_dropout: float = setting(
-        0.1, "Share of captions dropped: half to the empty text, half to zeros.", 0, 1
-    )
+    caption_dropout: float = setting(0.1, "Share of pictures shown without their caption.", 0, 1)
     regularisation_weight: float = setting(1.0, "Loss weight of regularisation pictures.", 0, 10)
     holdout: float = setting(
         0.05, "Share of pictures kept for a held-out loss, if that makes 2 to 16.", 0, 0.5
@@ -68,32 +85,83 @@ class Settings:
         "auto", "bf16", "fp16", "fp32", changeable=True,
     )  # fmt: skip
     checkpointing: str = setting(
-        "auto", "Gradient checkpointing. auto uses as little as memory allows.",
+        "auto", "Gradient checkpointing saves VRAM and costs time. auto uses as little as fits.",
         "auto", "on", "off", changeable=True,
     )  # fmt: skip
-    cuda_graphs: bool = setting(True, "Replay each step as a CUDA graph.", changeable=True)
+    cuda_graphs: bool = setting(
+        True, "On an NVIDIA card, records a step once and replays it.", changeable=True
+    )
     save_every: int = setting(
-        250, "Steps between saves, held-out losses and samples.", 1, 1_000_000, changeable=True
+        250, "Steps between saves, held-out losses and samples.", 1, MAX_STEPS, changeable=True
     )
     samples: int = setting(1, "Sample pictures at each save.", 0, 16, changeable=True)
     sample_prompt: str = setting(
         "", "Prompt of the samples. Empty takes the dataset's captions.", changeable=True
     )
 
+    optimizer: str = setting(
+        "muon", "muon needs fewer steps. adamw is what most LoRA trainers use.", "muon", "adamw"
+    )
+    epochs: int = setting(
+        0, "Length in passes over the pictures, repeats counted, in place of steps. 0 uses steps.",
+        0, 100_000, changeable=True,
+    )  # fmt: skip
+    keep_saves: int = setting(
+        10, "How many of the run's saves are kept to compare.", 0, 1000, changeable=True
+    )
+    flip: bool = setting(
+        False,
+        "Mirror half of the pictures. Leave it off for lettering, or a character whose sides "
+        "differ.",
+    )
+    tag_shuffle: bool = setting(False, "Shuffle each caption's tags, the parts between its commas.")
+    tag_dropout: float = setting(
+        0.0, "Share of each caption's tags that is left out, such as 0.1.", 0, 1
+    )
+    keep_tags: int = setting(
+        0, "Tags at a caption's start that are never shuffled or left out. "
+        "The trigger word is always kept.", 0, 1000,
+    )  # fmt: skip
+    unmasked_weight: float = setting(
+        0.0, "How much is learnt where a picture's mask is black. 1 ignores the masks.", 0, 1
+    )
+    share_captions: bool = setting(
+        False, "Store the captions' tags in the file, where anyone who gets it can read them.",
+        changeable=True,
+    )  # fmt: skip
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, allowed = getattr(self, spec.name), spec.metadata["allowed"]
-            if allowed and isinstance(value, str) and value not in allowed:
-                raise SBAError(f"{spec.name} is {value!r}, not one of {', '.join(allowed)}.")
-            if allowed and not isinstance(value, str) and not allowed[0] <= value <= allowed[1]:
+            if not allowed:
+                continue
+            if isinstance(spec.default, str):
+                if value not in allowed:
+                    raise SBAError(f"{spec.name} is {value!r}, not one of {', '.join(allowed)}.")
+            elif not allowed[0] <= value <= allowed[1]:
                 raise SBAError(f"{spec.name} is {value}, not {allowed[0]} to {allowed[1]}.")
-        if self.adaptive_rank and (self.shared_bases or self.rank > MAX_RANK // 2):
-            raise SBAError(
-                f"adaptive_rank needs shared_bases off and a rank up to {MAX_RANK // 2}."
-            )
         if 0 < self.resolution < 64:
             raise SBAError(f"resolution is {self.resolution}; the least is 64.")
 
+    def planned_steps(self, steps_in_epoch: int) -> int:
+        """The length of a run in which one pass over the pictures takes `steps_in_epoch`.
+
+        The default grows with the root of that, in fifties, and shows every picture at least once.
+        AdamW gets twice as many steps.
+        """
+        if self.epochs:
+            steps = self.epochs * steps_in_epoch
+            if steps > MAX_STEPS:
+                raise SBAError(
+                    f"{self.epochs} epochs are {steps:,} steps; the most is {MAX_STEPS:,}."
+                )
+            return steps
+        if self.steps >= 0:
+            return self.steps
+        steps = 50 * round((5 * steps_in_epoch) ** 0.5) * (2 if self.optimizer == "adamw" else 1)
+        return min(max(steps, steps_in_epoch), MAX_STEPS)
+
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must share with its first part."""
-        return {s.name: getattr(self, s.name) for s in fields(self) if not s.metadata["changeable"]}
+        names = [spec.name for spec in fields(self) if not spec.metadata["changeable"]]
+        return {name: getattr(self, name) for name in names}
