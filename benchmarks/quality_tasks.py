@@ -87,7 +87,10 @@ def _plain(scene: Scene) -> Scene:
     return scene
 
 
-TASKS = {task.__name__: task for task in (one_style, four_styles, photographs, subject, textures, pixel_art)}
+TASKS = {
+    task.__name__: task
+    for task in (one_style, four_styles, photographs, subject, textures, pixel_art)
+}
 
 
 def write_task(task: str, folder: Path) -> None:

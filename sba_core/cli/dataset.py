@@ -1,4 +1,4 @@
-"""`sba dataset`. The list goes to standard output, and the report on it to standard error."""
+"""List the pictures as training will see them."""
 
 import argparse
 import json
@@ -13,9 +13,18 @@ from ..data.pictures import Size, bucket_for, fitted
 from ..errors import SBAError
 from ..report.dataset_report import report_lines
 from ..training.settings import Settings
+from .flags import Add, dataset_flags
 
 
-def dataset(args: argparse.Namespace) -> None:
+def add_flags(add: Add) -> None:
+    add("data", type=Path, metavar="DIR")
+    dataset_flags(add)
+    add("--resolution", type=int, default=1024, help="Side of the square bucket. Default: 1024")
+    add("--json", action="store_true", help="Print one JSON list.")
+    add("--preview", type=Path, metavar="OUT", help="Write each picture, as cropped, under OUT.")
+
+
+def run(args: argparse.Namespace) -> None:
     resolution = Settings(resolution=args.resolution).resolution or 1024
     if args.preview and args.preview.resolve().is_relative_to(args.data.resolve()):
         raise SBAError("Previews inside the dataset would be trained on. Choose another folder.")
