@@ -120,7 +120,7 @@ def _draw_axes(pen: ImageDraw.ImageDraw, panel: Panel, xs: Sequence[float]) -> N
         y = _level(share)
         pen.line([(LEFT, y), (RIGHT, y)], RULE, 2)
         write(pen, (LEFT - 14, y - line_height(24) / 2), [f"{share:g}"], 24, "r")
-    room = (RIGHT - LEFT) / max(1, sum(map(bool, panel.ticks))) - 8
+    room = 0.9 * (RIGHT - LEFT) / max(1, sum(map(bool, panel.ticks)))
     for x, lines in zip(xs, fit_all(panel.ticks, 24, room, 2), strict=True):
         write(pen, (x, BOTTOM + 14), lines, 24)
     write(pen, ((LEFT + RIGHT) / 2, BOTTOM + 90), fit(panel.axis, 26, RIGHT - LEFT, 1), 26)
