@@ -10,7 +10,7 @@ from ..data.dataset import Picture, read_dataset
 from ..data.files import MAX_FILES
 from ..data.inspection import READERS
 from ..data.pictures import Size, bucket_for, fitted
-from ..errors import SBAError
+from ..errors import SBAError, printable
 from ..report.dataset_report import report_lines
 from ..training.settings import Settings
 from .flags import Add, dataset_flags
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         for picture, bucket in buckets.items():
             sizes = f"{_as_text(picture.size)} -> {_as_text(bucket)}"
-            print(f"{picture.name}  {sizes}  x{picture.repeats}  {picture.caption}")
+            print(printable(f"{picture.name}  {sizes}  x{picture.repeats}  {picture.caption}"))
         print(f"{len(buckets)} pictures", flush=True)
 
     remarks = report_lines(found, names_in_a_line=MAX_FILES)
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
             sizes = f"{_as_text(picture.size)} is enlarged to {_as_text(bucket)}"
             remarks.append(f"{picture.name} is small: {sizes}.")
     for remark in remarks:
-        print(remark, file=sys.stderr)
+        print(printable(remark), file=sys.stderr)
     if args.preview:
         _write_previews(buckets, args.preview)
 

@@ -17,7 +17,7 @@ from .inspection import READERS, PictureFile
 from .pictures import Size, fitted, fitted_mask, to_pixels
 
 LAYOUT = 1  # Raise it when pictures or captions come to be prepared in another way.
-PROBE_TEXT = "a photo of a red fox in the snow, 1girl, masterpiece, oil painting"
+PROBE_TEXT = "a photo of a red fox in the snow, 1girl, masterpiece, oil painting!"
 
 Counter = Callable[[int, int], None]  # done, total
 Job = tuple[PictureFile, Size]  # a file and its bucket

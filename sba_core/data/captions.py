@@ -141,20 +141,3 @@ class CaptionIndex:
 
 def _folder_names(path: Path) -> set[str]:
     return set(portable_name(path.parent).casefold().split("/"))
-
-
-def _mention(phrase: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<!\w){re.escape(phrase)}(?!\w)", re.IGNORECASE)
-
-
-def with_phrase(caption: str, phrase: str) -> str:
-    if not phrase or _mention(phrase).search(caption):
-        return caption
-    return f"{phrase}, {caption}" if caption else phrase
-
-
-def without_phrase(caption: str, phrase: str) -> str:
-    if not _mention(phrase).search(caption):
-        return caption
-    parts = (" ".join(part.split()) for part in _mention(phrase).sub("", caption).split(","))
-    return ", ".join(filter(None, parts))

@@ -1,19 +1,19 @@
 """Reads a training folder: which pictures it has, with what captions, how often."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..adapter import MAX_BASES
+from ..adapter import MAX_LOOKS
 from ..errors import SBAError, some_of
-from .captions import CaptionIndex, with_phrase
+from .captions import CaptionIndex
 from .files import list_files
 from .inspection import PictureFile, inspect_files, unusable
 from .kohya_config import read_config
 from .layout import Layout, plain_name
 from .notes import Note
 from .pictures import Size, shape_difference
-from .tags import KEEP_MARK, without_marks
+from .tags import KEEP_MARK, with_words, without_marks
 
 MASK_SHAPE_TOLERANCE = 0.02
 
@@ -23,11 +23,17 @@ class Picture(PictureFile):
     """One picture to train on."""
 
     name: str  # relative to the dataset, with forward slashes
-    caption: str
+    written: str  # its caption as it was found, on one line
+    caption: str  # the same with the trigger, and without keep marks
+    kept_tags: frozenset[str]  # those that the marks keep
     repeats: int
-    basis: int | None = None  # the number of its look, if each subfolder is one
-    mask: PictureFile | None = None
-    kept_tags: frozenset[str] = frozenset()  # those that the caption marks with |||
+    look: str  # its name, if each subfolder is one
+    mask: PictureFile | None
+
+    @property
+    def training_caption(self) -> str:
+        """The caption with all the words that call its look."""
+        return with_words(self.caption, self.look)
 
     def is_small(self, bucket: Size) -> bool:
         """Whether it must be enlarged enough to blur."""
@@ -40,9 +46,16 @@ class Dataset:
 
     pictures: list[Picture]
     trigger: str = ""
-    basis_names: tuple[str, ...] = ()  # set if each subfolder is a look
+    look_names: tuple[str, ...] = ()  # set if each subfolder is a look
     regularisation: tuple[Picture, ...] = ()
     notes: tuple[Note, ...] = ()
+
+    @property
+    def basis_names(self) -> tuple[str, ...]:
+        return self.look_names
+
+    def pictures_of(self, look: str) -> list[Picture]:
+        return [picture for picture in self.pictures if picture.look == look]
 
 
 def read_dataset(
@@ -72,11 +85,8 @@ def read_dataset(
     if not any(picture.repeats for picture in pictures):
         raise _no_pictures(folder, notes)
 
-    names = []
-    if folders_as_bases:
-        names = main.look_names()
-        pictures = [replace(p, basis=names.index(main.look_of(p.path))) for p in pictures]
-    return Dataset(pictures, trigger, tuple(names), tuple(others.values()), tuple(notes))
+    names = tuple(main.look_names()) if folders_as_bases else ()
+    return Dataset(pictures, trigger, names, tuple(others.values()), tuple(notes))
 
 
 def look_names(folder: Path) -> list[str]:
@@ -143,10 +153,10 @@ class _Folder:
         if "" in by_look:
             loose = some_of(by_look[""])
             raise SBAError(f"Each subfolder is to be a look, but {loose} is in none.")
-        if len(by_look) > MAX_BASES:
+        if len(by_look) > MAX_LOOKS:
             raise SBAError(
                 f"{self.folder.name} has {len(by_look)} subfolders; an adapter holds up to "
-                f"{MAX_BASES} looks."
+                f"{MAX_LOOKS} looks."
             )
         return sorted(by_look)
 
@@ -184,27 +194,30 @@ class _Folder:
         if not subset.repeats:
             self.remarks["Not trained on, as their folder has 0 repeats"].append(name)
 
-        written = self.captions.caption(file.path)
-        if "\n" in written:
-            self.remarks["Captions of several lines, read whole as one line"].append(name)
-        if KEEP_MARK in written:
-            self.remarks[f"Captions in which {KEEP_MARK} marks tags to keep"].append(name)
-        caption, kept_tags = without_marks(written)
-
         is_subject = not (subset.regularising or self.regularising)
-        if not caption:
-            look = self.look_of(file.path) if is_subject and self.folders_as_looks else ""
-            caption = subset.class_caption or look
-            stand_in = "their folder's name" if caption else "the trigger word alone"
-            self.remarks[f"No caption, so they train on {stand_in}"].append(name)
+        look = self.look_of(file.path) if is_subject and self.folders_as_looks else ""
+        written = self._written_caption(file.path, subset.class_caption or look)
+        caption, kept_tags = without_marks(written)
         if is_subject:
-            caption = with_phrase(caption, self.trigger)
+            caption = with_words(caption, self.trigger)
         if not caption:
             remedy = "give a trigger word" if is_subject else "name its folder like 1_cat"
             raise SBAError(f"it has no caption. Add {file.path.stem}.txt, or {remedy}.")
-        return Picture(
-            file.path, file.size, file.digest, name, caption, subset.repeats, None, mask, kept_tags
-        )
+        found = file.path, file.size, file.digest
+        return Picture(*found, name, written, caption, kept_tags, subset.repeats, look, mask)
+
+    def _written_caption(self, picture: Path, stand_in: str) -> str:
+        """Its caption on one line, or `stand_in` if it has none."""
+        name = self.layout.name(picture)
+        text = self.captions.caption(picture)
+        if not text:
+            source = "their folder's name" if stand_in else "the trigger word alone"
+            self.remarks[f"No caption, so they train on {source}"].append(name)
+        if "\n" in text:
+            self.remarks["Captions of several lines, read whole as one line"].append(name)
+        if KEEP_MARK in text:
+            self.remarks[f"Captions in which {KEEP_MARK} marks tags to keep"].append(name)
+        return " ".join(text.split()) or stand_in
 
 
 def _no_pictures(folder: Path, notes: list[Note]) -> SBAError:

@@ -3,43 +3,68 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 
 import torch
 from torch import Tensor
 
-from ..errors import SBAError, some_of
-from ..storage import digest
+from ..errors import SBAError, printable
+from . import identity
 from .cache import Cache, Text
 from .dataset import Dataset, Picture
-from .pictures import bucket_for, crop_for
+from .notes import Note
+from .pictures import Size, bucket_for, crop_for
+from .tags import Variety
 
 MAX_HELD_OUT = 16
+NAMES_IN_A_WARNING = 8
+NO_VARIETY = Variety()
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One picture with its caption. `latent`, `mirror` and `mask` are keys in the cache."""
+
     latent: str
     text: Text
     sizes: tuple[int, ...]  # SDXL's: original height and width, crop top and left, target size
     caption: str = ""
     repeats: int = 1
-    basis: int | None = None
+    look: str = ""  # its name, if each subfolder is one
     regularising: bool = False
+    mask: str = ""
+    mirror: str = ""  # the latent of the mirrored picture
+    variants: tuple[Text, ...] = ()  # of the caption, which are shown in its place
 
 
 @dataclass
 class Examples:
+    """What one run, or one look in it, trains on."""
+
     cache: Cache
     train: list[Example]
     identity: str  # of the pictures and captions, whatever encoded them
     held_out: list[Example] = field(default_factory=list)
     trigger: str = ""
-    basis_names: tuple[str, ...] = ()  # with folders as bases
+    look_identities: dict[str, str] = field(default_factory=dict)  # if each subfolder is a look
 
     def __post_init__(self) -> None:
         self.empty = self.cache.add_caption("")
+
+    @property
+    def basis_names(self) -> tuple[str, ...]:
+        return tuple(self.look_identities)
+
+    def by_look(self) -> dict[str, "Examples"]:
+        """Each look's own examples, with all that regularise. A lone look's name is ""."""
+        looks = {}
+        for name, own_identity in self.look_identities.items():
+            train = [e for e in self.train if e.look == name or e.regularising]
+            held_out = [e for e in self.held_out if e.look == name]
+            looks[name] = Examples(self.cache, train, own_identity, held_out, self.trigger)
+        return looks or {"": self}
 
     def some(self, limit: int) -> list[Example]:
         """Training examples with distinct texts, always the same ones."""
@@ -47,52 +72,92 @@ class Examples:
         return Random(0).sample(distinct, min(limit, len(distinct)))
 
     def pooled(self, texts: Iterable[Text]) -> Tensor:
+        """The texts' pooled embeddings, `[texts, d]`."""
         return torch.stack([self.cache.embedding(text)[1].float() for text in texts])
 
     def dropped(self) -> Tensor:
-        """The two pooled embeddings that a dropped caption, or a negative prompt, may have."""
+        """The two pooled embeddings that stand for no caption: the empty text's, and zeros."""
         empty = self.pooled([self.empty])
         return torch.cat([empty, torch.zeros_like(empty)])
 
 
 def encode_dataset(
-    dataset: Dataset, cache: Cache, resolution: int, holdout: float, progress: Progress
+    dataset: Dataset,
+    cache: Cache,
+    resolution: int,
+    holdout: float,
+    progress: Progress,
+    variety: Variety = NO_VARIETY,
 ) -> Examples:
+    """Encodes what the cache lacks, and keeps a share `holdout` of the pictures out of training."""
     pictures = [p for p in (*dataset.pictures, *dataset.regularisation) if p.repeats]
-    jobs = [(picture, bucket_for(picture.size, resolution)) for picture in pictures]
-    if small := [picture.name for picture, bucket in jobs if picture.is_small(bucket)]:
-        logging.getLogger("sba").warning("Small pictures will be enlarged: %s", some_of(small))
-    latents = cache.add_pictures(jobs, lambda *count: progress("Encoding pictures", *count))
+    buckets = {picture: bucket_for(picture.size, resolution) for picture in pictures}
+    _warn(dataset, buckets)
 
-    identity = digest([(p.digest, p.caption, p.repeats, p.basis) for p in pictures])
-    examples = Examples(cache, [], identity, [], dataset.trigger, dataset.basis_names)
-    held_out = _spare(dataset.pictures, holdout)
+    jobs = list(buckets.items())
+    latents = cache.add_pictures(jobs, partial(progress, "Encoding pictures"))
+    mirrors = [""] * len(jobs)
+    if variety.flip:
+        mirrors = cache.add_pictures(jobs, partial(progress, "Encoding mirrored pictures"), True)
+    mask_jobs = [(picture.mask, bucket) for picture, bucket in jobs if picture.mask]
+    masks = iter(cache.add_masks(mask_jobs, partial(progress, "Reading masks")))
+
+    whole, of_looks = identity.of_dataset(dataset)
+    examples = Examples(cache, [], whole, [], dataset.trigger, of_looks)
+    held_out = _held_out(dataset.pictures, holdout)
     regularising = set(dataset.regularisation)
-    for done, ((picture, bucket), latent) in enumerate(zip(jobs, latents, strict=True), 1):
-        sizes = (*picture.size[::-1], *crop_for(picture.size, bucket)[::-1], *bucket[::-1])
-        text = cache.add_caption(picture.caption)
-        facts = picture.caption, picture.repeats, picture.basis, picture in regularising
+    for place, (picture, bucket) in enumerate(jobs):
+        caption = picture.training_caption
+        variants = variety.variants(caption, picture.kept_tags, f"{dataset.trigger},{picture.look}")
+        example = Example(
+            latents[place],
+            cache.add_caption(caption),
+            _sizes(picture.size, bucket),
+            caption,
+            picture.repeats,
+            picture.look,
+            picture in regularising,
+            mask=next(masks) if picture.mask else "",
+            mirror=mirrors[place],
+            variants=tuple(map(cache.add_caption, variants)),
+        )
         part = examples.held_out if picture in held_out else examples.train
-        part.append(Example(latent, text, sizes, *facts))
-        progress("Encoding captions", done, len(jobs))
+        part.append(example)
+        progress("Encoding captions", place + 1, len(jobs))
     return examples
 
 
-def from_tensors(pairs: Iterable[tuple[Tensor, Tensor, Tensor]], cache: Cache) -> Examples:
-    """From latents `[4, h, w]`, contexts and pooled texts that something else has encoded."""
-    train = []
-    for number, (latent, context, pooled) in enumerate(pairs, 1):
-        size = latent.shape[1] * 8, latent.shape[2] * 8
+def from_tensors(encoded: Iterable[tuple[Tensor, Tensor, Tensor]], cache: Cache) -> Examples:
+    """Examples of latents `[4, h, w]`, contexts and pooled texts that something else has made."""
+    rows = []
+    for number, (latent, context, pooled) in enumerate(encoded, 1):
+        size = latent.shape[2] * 8, latent.shape[1] * 8
         key = cache.add_latent(latent, f"picture {number}")
-        train.append(Example(key, cache.add_embedding(context, pooled), (*size, 0, 0, *size)))
-    if not train:
+        rows.append((key, cache.add_embedding(context, pooled), _sizes(size, size)))
+    if not rows:
         raise SBAError("There are no latents to train on.")
-    return Examples(cache, train, digest(train))
+    return Examples(cache, [Example(*row) for row in rows], identity.of_tensors(rows))
 
 
-def _spare(pictures: list[Picture], share: float) -> set[Picture]:
-    """Never a basis's first picture, so that each keeps at least one."""
+def _sizes(size: Size, bucket: Size) -> tuple[int, ...]:
+    left, top = crop_for(size, bucket)
+    return size[1], size[0], top, left, bucket[1], bucket[0]
+
+
+def _warn(dataset: Dataset, buckets: dict[Picture, Size]) -> None:
+    notes = list(dataset.notes)
+    small = tuple(picture.name for picture, bucket in buckets.items() if picture.is_small(bucket))
+    if small:
+        notes.append(Note("Small pictures will be enlarged", small))
+    for note in notes:
+        logging.getLogger("sba").warning("%s", printable(note.line(NAMES_IN_A_WARNING)))
+
+
+def _held_out(pictures: list[Picture], share: float) -> set[Picture]:
+    """Two or more pictures, or none. A look's first is never one, so that each look keeps one."""
     count = min(int(len(pictures) * share), MAX_HELD_OUT)
-    firsts = set({p.basis: p for p in reversed(pictures) if p.repeats}.values())
-    candidates = [picture for picture in pictures if picture not in firsts]
-    return set(Random(0).sample(candidates, min(count, len(candidates)))) if count >= 2 else set()
+    if count < 2:
+        return set()
+    firsts = {picture.look: picture for picture in reversed(pictures) if picture.repeats}
+    candidates = [picture for picture in pictures if picture is not firsts.get(picture.look)]
+    return set(Random(0).sample(candidates, min(count, len(candidates))))

@@ -19,9 +19,8 @@ def report_lines(dataset: Dataset, names_in_a_line: int) -> list[str]:
     """What will be trained on, and then what was skipped or lacks a caption."""
     used = [picture for picture in dataset.pictures if picture.repeats]
     lines = [_count(used)]
-    for number, name in enumerate(dataset.basis_names):
-        own = [picture for picture in used if picture.basis == number]
-        lines.append(f"Look {name}: {_count(own)}")
+    for name in dataset.look_names:
+        lines.append(f"Look {name}: {_count(dataset.pictures_of(name))}")
 
     notes = []
     regularising = tuple(picture.name for picture in dataset.regularisation if picture.repeats)
@@ -38,7 +37,7 @@ def thumbnail_sheet(dataset: Dataset) -> tuple[Image.Image, int]:
 
     Each is cropped as for training, and dimmed where its mask is black.
     """
-    labels = {picture: picture.caption for picture in dataset.pictures if picture.repeats}
+    labels = {p: p.training_caption for p in dataset.pictures if p.repeats}
     shown = _spread(list(labels), THUMBNAILS - min(3, len(dataset.regularisation)))
     for picture in _spread(list(dataset.regularisation), THUMBNAILS - len(shown)):
         labels[picture] = f"(regularisation) {picture.caption}"

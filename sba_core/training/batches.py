@@ -1,7 +1,9 @@
 """The batch for any step, as a pure function of the seed, so that a resumed run needs no state."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 from typing import NamedTuple
@@ -10,18 +12,24 @@ import torch
 from torch import Tensor
 
 from ..data.examples import Example, Examples
+from ..data.tags import Variety
 from .host import Denoiser
 from .settings import Settings
 
+GOLDEN_RATIO = 0.6180339887498949
+
 
 class Batch(NamedTuple):
+    """The UNet's inputs for `n` pictures, and what it should answer."""
+
     noisy: Tensor  # [n, 4, h, w]
     timesteps: Tensor  # [n]
     context: Tensor  # [n, tokens, d]
-    pooled: Tensor  # [n, d]
-    label: Tensor  # [n, d], in the host's own form
+    pooled: Tensor  # [n, d], for the gate: the caption's own, even where the UNet's is dropped
+    label: Tensor  # [n, d], for the UNet, in the host's own form
     target: Tensor  # [n, 4, h, w]: the noise, or v
     weight: Tensor  # [n], of each row's loss
+    mask: Tensor  # [n, 1, h, w], the weight of each place in it
 
     def rows(self, index: slice) -> "Batch":
         return Batch(*(tensor[index] for tensor in self))
@@ -33,8 +41,8 @@ class Batch(NamedTuple):
         return denoiser.predict(self.noisy, self.timesteps, self.context, self.label).float()
 
     def errors(self, denoiser: Denoiser) -> Tensor:
-        """Each row's mean squared error."""
-        return (self.predicted(denoiser) - self.target).square().mean((1, 2, 3))
+        """Each row's mean squared error, weighed by its mask."""
+        return ((self.predicted(denoiser) - self.target).square() * self.mask).mean((1, 2, 3))
 
 
 def noised(
@@ -45,15 +53,18 @@ def noised(
     timesteps: Tensor,
     denoiser: Denoiser,
 ) -> Batch:
-    """A batch with even weights."""
+    """A batch in which all rows and places weigh the same."""
     level = denoiser.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
     signal, sigma = level.sqrt(), (1 - level).sqrt()
-    target = signal * noise - sigma * latents if denoiser.v_prediction else noise
-    context, pooled = (torch.stack(part).float() for part in zip(*texts, strict=True))
-    label = denoiser.label(pooled, torch.tensor([e.sizes for e in examples], dtype=torch.float32))
-    ones = torch.ones(len(latents))
     noisy = signal * latents + sigma * noise
-    return Batch(noisy, timesteps, context, pooled, label, target, ones)
+    target = signal * noise - sigma * latents if denoiser.v_prediction else noise
+    contexts, pooled_texts = zip(*texts, strict=True)
+    context = torch.stack(contexts).float()
+    pooled = torch.stack(pooled_texts).float()
+    label = denoiser.label(pooled, torch.tensor([e.sizes for e in examples], dtype=torch.float32))
+    weight = torch.ones(len(latents))
+    mask = torch.ones(len(latents), 1, *latents.shape[2:])
+    return Batch(noisy, timesteps, context, pooled, label, target, weight, mask)
 
 
 def min_snr_weights(alphas_cumprod: Tensor, gamma: float, v_prediction: bool) -> Tensor:
@@ -62,67 +73,117 @@ def min_snr_weights(alphas_cumprod: Tensor, gamma: float, v_prediction: bool) ->
     return snr.clamp(max=gamma) / (snr + 1) if v_prediction else (gamma / snr).clamp(max=1)
 
 
+def variety_of(settings: Settings) -> Variety:
+    """What `encode_dataset` must prepare for these settings."""
+    return Variety(settings.flip, settings.tag_shuffle, settings.tag_dropout, settings.keep_tags)
+
+
+def steps_in_epoch(examples: Examples, settings: Settings, processes: int = 1) -> int:
+    """The steps of one pass over the pictures, with their repeats and regularisation."""
+    batches = len(plan_epoch(examples, settings.seed, 0, settings.batch_size * processes))
+    return math.ceil(batches / settings.accumulation)
+
+
+def plan_epoch(examples: Examples, seed: int, epoch: int, size: int) -> list[list[Example]]:
+    """Every example as often as it repeats, in batches of one shape, each as it is to be shown.
+
+    A short batch is filled from its own bucket.
+    """
+    subject = [e for e in examples.train if not e.regularising for _ in range(e.repeats)]
+    others = [e for e in examples.train if e.regularising for _ in range(e.repeats)]
+    # As many regularisation pictures as others, each epoch going on where the last left off.
+    start = epoch * len(subject) % max(1, len(others))
+    regularising = islice(cycle(others), start, start + len(subject))
+
+    shapes = defaultdict(list)
+    variety = Random(f"{seed} variety {epoch}")
+    for example in (*subject, *regularising):
+        shown = _varied(example, variety)
+        shapes[shown.sizes[-2:], shown.text.tokens].append(shown)
+
+    plan = []
+    order = Random(f"{seed} epoch {epoch}")
+    for bucket in shapes.values():
+        order.shuffle(bucket)
+        for first in range(0, len(bucket), size):
+            plan.append([bucket[place % len(bucket)] for place in range(first, first + size)])
+    order.shuffle(plan)
+    return plan
+
+
+def _varied(example: Example, rng: Random) -> Example:
+    """One showing: with one of its caption's variants, and mirrored half of the time."""
+    if example.variants:
+        example = replace(example, text=rng.choice(example.variants))
+    if example.mirror and rng.random() < 0.5:
+        example = replace(example, latent=example.mirror)
+    return example
+
+
 class Batches:
-    """`size` is the batch of all processes together, so the split among them changes nothing."""
+    """A run's batches, by their number.
+
+    `size` is the batch of all processes together, so the split among them changes nothing.
+    """
 
     def __init__(self, examples: Examples, denoiser: Denoiser, settings: Settings, size: int):
-        self.examples, self.denoiser, self.settings, self.size = examples, denoiser, settings, size
-        shown = [e for e in examples.train if not e.regularising for _ in range(e.repeats)]
-        others = [e for e in examples.train if e.regularising for _ in range(e.repeats)]
-        self._shown, self._others = shown, others
-        self._plans = {0: self._plan(0)}
-        self._length = len(self._plans[0])
+        self.examples = examples
+        self.denoiser = denoiser
+        self.settings = settings
+        self.size = size
+        self._epoch = 0
+        self._plan = plan_epoch(examples, settings.seed, 0, size)
+        # Later plans may be a few batches longer or shorter, as other shapes are drawn.
+        self._epoch_length = len(self._plan)
 
     def __getitem__(self, index: int) -> Batch:
         settings, cache = self.settings, self.examples.cache
-        epoch, place = divmod(index, self._length)
-        if epoch not in self._plans:
-            self._plans = {epoch: self._plan(epoch)}
-        plan = self._plans[epoch]
-        chosen = plan[place % len(plan)]
+        chosen = self._chosen(index)
         rng = Random(f"{settings.seed} batch {index}")
         generator = torch.Generator().manual_seed(rng.getrandbits(63))
 
-        latents = torch.stack([cache.latent(e.latent) for e in chosen]).float()
+        latents = torch.stack([cache.latent(example.latent) for example in chosen]).float()
         noise = torch.randn(latents.shape, generator=generator)
         noise += settings.noise_offset * torch.randn(*latents.shape[:2], 1, 1, generator=generator)
-        # A golden-ratio sequence covers the schedule evenly over any few steps, even at batch 1.
-        first = Random(settings.seed).random() + index * self.size * 0.6180339887498949
-        spread = (first % 1 + torch.arange(self.size).double() * 0.6180339887498949) % 1
-        timesteps = (spread * len(self.denoiser.alphas_cumprod)).long()
-        texts = [self._text(example, rng) for example in chosen]
-        batch = noised(chosen, texts, latents, noise, timesteps, self.denoiser)
+        own_texts = [cache.embedding(example.text) for example in chosen]
+        texts = [self._perhaps_dropped(text, rng) for text in own_texts]
+        batch = noised(chosen, texts, latents, noise, self._timesteps(index), self.denoiser)
 
         for row, example in enumerate(chosen):
             if example.regularising:
                 batch.weight[row] = settings.regularisation_weight
+            if example.mask:
+                batch.mask[row] = self._mask(example)
         if settings.min_snr:
-            levels = self.denoiser.alphas_cumprod[timesteps]
+            levels = self.denoiser.alphas_cumprod[batch.timesteps]
             batch.weight.mul_(min_snr_weights(levels, settings.min_snr, self.denoiser.v_prediction))
-        return batch
+        return batch._replace(pooled=torch.stack([pooled for _, pooled in own_texts]).float())
 
-    def _text(self, example: Example, rng: Random) -> tuple[Tensor, Tensor]:
+    def _chosen(self, index: int) -> list[Example]:
+        epoch, place = divmod(index, self._epoch_length)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._plan = plan_epoch(self.examples, self.settings.seed, epoch, self.size)
+        return self._plan[place % len(self._plan)]
+
+    def _timesteps(self, index: int) -> Tensor:
+        """A golden-ratio sequence, which covers the schedule evenly over any few steps."""
+        first = Random(self.settings.seed).random() + index * self.size * GOLDEN_RATIO
+        spread = (first % 1 + torch.arange(self.size).double() * GOLDEN_RATIO) % 1
+        return (spread * len(self.denoiser.alphas_cumprod)).long()
+
+    def _perhaps_dropped(self, text: tuple[Tensor, Tensor], rng: Random) -> tuple[Tensor, Tensor]:
+        """The text itself or, for a share of rows, the empty text or zeros at the same length."""
         draw, dropout = rng.random(), self.settings.caption_dropout
         if draw >= dropout:
-            return self.examples.cache.embedding(example.text)
+            return text
         context, pooled = self.examples.cache.embedding(self.examples.empty)
         # Attention gives the same result for a context that is repeated.
-        context = context[torch.arange(example.text.tokens) % len(context)]
+        context = context[torch.arange(len(text[0])) % len(context)]
         return (context, pooled) if draw < dropout / 2 else (0 * context, 0 * pooled)
 
-    def _plan(self, epoch: int) -> list[list[Example]]:
-        """Every example once, in batches of one shape. A short batch repeats its bucket."""
-        rng = Random(f"{self.settings.seed} epoch {epoch}")
-        # As many regularisation pictures as others, each epoch going on where the last left off.
-        start = epoch * len(self._shown) % max(1, len(self._others))
-        others = islice(cycle(self._others), start, start + len(self._shown))
-        shapes = defaultdict(list)
-        for example in (*self._shown, *others):
-            shapes[example.sizes[-2:], example.text.tokens].append(example)
-        plan = []
-        for bucket in shapes.values():
-            rng.shuffle(bucket)
-            for i in range(0, len(bucket), self.size):
-                plan.append([bucket[(i + j) % len(bucket)] for j in range(self.size)])
-        rng.shuffle(plan)
-        return plan
+    def _mask(self, example: Example) -> Tensor:
+        white = self.examples.cache.mask(example.mask)
+        if example.latent == example.mirror:
+            white = white.flip(-1)
+        return white + (1 - white) * self.settings.unmasked_weight

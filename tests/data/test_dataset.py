@@ -22,7 +22,10 @@ def test_subfolders_become_bases(tmp_path):
     for name in ("5_ink/a.png", "ink/b.png", "oil/deep/c.png"):
         put(tmp_path, name)
     dataset = read_dataset(tmp_path, folders_as_bases=True)
-    assert (dataset.basis_names, [p.basis for p in dataset.pictures]) == (("ink", "oil"), [0, 0, 1])
+    assert (dataset.look_names, [p.look for p in dataset.pictures]) == (
+        ("ink", "oil"),
+        ["ink", "ink", "oil"],
+    )
     put(tmp_path, "loose.png", "x")
     with pytest.raises(SBAError, match=r"loose.png is in none"):
         read_dataset(tmp_path, folders_as_bases=True)
@@ -37,7 +40,7 @@ def test_an_empty_or_missing_folder_is_a_clear_error(tmp_path):
 
 def test_one_subfolder_is_one_look_and_seventeen_are_too_many(tmp_path):
     put(tmp_path, "ink/a.png")
-    assert read_dataset(tmp_path, folders_as_bases=True).basis_names == ("ink",)
+    assert read_dataset(tmp_path, folders_as_bases=True).look_names == ("ink",)
     for number in range(16):
         put(tmp_path, f"look {number}/a.png")
     with pytest.raises(SBAError, match="17 subfolders"):

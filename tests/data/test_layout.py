@@ -97,7 +97,7 @@ def test_a_kohya_project_is_read_as_kohya_reads_it(tmp_path, chosen_apart):
     dataset = read_dataset(tmp_path, "", True, tmp_path / "reg" if chosen_apart else None)
     assert [(p.caption, p.repeats) for p in dataset.pictures] == [("sks cat", 20), ("zorb", 5)]
     assert [p.caption for p in dataset.regularisation] == ["cat"]
-    assert list(dataset.basis_names) == look_names(tmp_path) == ["sks cat", "zorb"]
+    assert list(dataset.look_names) == look_names(tmp_path) == ["sks cat", "zorb"]
     assert noted(dataset, "samples") == {"model/cover.png"}
 
 
@@ -114,7 +114,7 @@ def test_no_folder_is_dropped_without_a_word(tmp_path):
         put(tmp_path, name)
     (tmp_path / "chalk").mkdir()
     dataset = read_dataset(tmp_path, folders_as_bases=True)
-    assert dataset.basis_names == ("ink", "oil", "wax")
+    assert dataset.look_names == ("ink", "oil", "wax")
     assert [picture.repeats for picture in dataset.pictures] == [1, 1, 1]
     assert noted(dataset, "0 repeats") == {"02_wax/0_old/a.png"}
     assert noted(dataset, "Folders with no pictures") == {"chalk/"}

@@ -45,7 +45,7 @@ def test_the_node_reports_and_shows_its_pictures_with_their_masks(comfy, root):
 def test_the_demo_pictures_give_two_looks(comfy, root):
     (choice,) = offered(comfy)
     (dataset,) = comfy.SBADataset(folder=choice, folders_as_bases=True)
-    assert len(dataset.basis_names) == 2 and not dataset.notes
+    assert len(dataset.look_names) == 2 and not dataset.notes
 
 
 def test_of_very_many_folders_the_newest_are_listed_and_all_can_be_used(comfy, root, monkeypatch):
