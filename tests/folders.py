@@ -2,7 +2,9 @@
 
 from PIL import Image
 
+from sba_core.data.cache import Cache
 from sba_core.data.dataset import read_dataset
+from sba_core.data.examples import NO_VARIETY, encode_dataset
 
 
 def put(folder, name, caption=None, picture=None, **saving):
@@ -31,6 +33,12 @@ def left_half(size=(64, 64)):
 
 def captions(folder, **options):
     return {picture.name: picture.caption for picture in read_dataset(folder, **options).pictures}
+
+
+def encoded(host, folder, side=64, holdout=0, variety=NO_VARIETY, **reading):
+    """The folder's examples, cached beside it."""
+    dataset, cache = read_dataset(folder, **reading), Cache(folder.parent / "cache", host)
+    return encode_dataset(dataset, cache, side, holdout, lambda *_: None, variety)
 
 
 def noted(dataset, words):

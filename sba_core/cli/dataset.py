@@ -19,6 +19,7 @@ from .flags import Add, dataset_flags
 def add_flags(add: Add) -> None:
     add("data", type=Path, metavar="DIR")
     dataset_flags(add)
+    add("--regularisation", type=Path, metavar="DIR", help="Pictures of what must not change.")
     add("--resolution", type=int, default=1024, help="Side of the square bucket. Default: 1024")
     add("--json", action="store_true", help="Print one JSON list.")
     add("--preview", type=Path, metavar="OUT", help="Write each picture, as cropped, under OUT.")
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     resolution = Settings(resolution=args.resolution).resolution or 1024
     if args.preview and args.preview.resolve().is_relative_to(args.data.resolve()):
         raise SBAError("Previews inside the dataset would be trained on. Choose another folder.")
-    found = read_dataset(args.data, args.trigger, args.folders_as_bases)
+    found = read_dataset(args.data, args.trigger, args.folders_as_bases, args.regularisation)
     buckets = {picture: bucket_for(picture.size, resolution) for picture in found.pictures}
 
     if args.json:

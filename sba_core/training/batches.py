@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..data.examples import Example, Examples
 from ..data.tags import Variety
+from ..errors import SBAError
 from .host import Denoiser
 from .settings import Settings
 
@@ -127,6 +128,12 @@ class Batches:
     """
 
     def __init__(self, examples: Examples, denoiser: Denoiser, settings: Settings, size: int):
+        varied = settings.flip or settings.tag_shuffle or settings.tag_dropout
+        if varied and not any(example.caption for example in examples.train):
+            raise SBAError(
+                "flip, tag_shuffle and tag_dropout can't act on a dataset that is encoded already. "
+                "Turn them off, or use SBA Dataset."
+            )
         self.examples = examples
         self.denoiser = denoiser
         self.settings = settings

@@ -2,10 +2,11 @@
 
 import json
 
+import pytest
 from PIL import Image
 
 from sba_core.cli.main import main
-from tests.folders import put
+from tests.folders import put, write
 
 
 def test_the_command_lists_and_previews_huge_and_small_pictures(tmp_path, capsys):
@@ -45,3 +46,15 @@ def test_the_list_keeps_its_form_and_the_report_names_everything(tmp_path, capsy
         "No caption, so they train on their folder's name (1): reg/1_cat/c.png",
         "Skipped as a trainer's own samples (1): sample/d.png",
     ]
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_terminal_escapes_in_names_and_captions_never_reach_the_terminal(tmp_path, capsys, form):
+    put(tmp_path, "\x1b[2Ja.png", "\x1b]0;title\x07 a fox \x9b31m")
+    put(tmp_path, "samples/\x1b[2Jb.png")
+    main(["dataset", str(tmp_path), *form])
+    write(tmp_path, "\x1b[2Jbroken.png", "")
+    with pytest.raises(SystemExit) as refusal:
+        main(["dataset", str(tmp_path), *form])
+    for text in (*capsys.readouterr(), str(refusal.value)):
+        assert "[2J" in text and text.replace("\n", "").isprintable()

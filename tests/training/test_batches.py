@@ -1,4 +1,5 @@
-import copy
+"""What each step is shown."""
+
 from collections import Counter
 
 import pytest
@@ -7,11 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from sba_core.data.cache import Cache
+from sba_core.data.examples import from_tensors
 from sba_core.demo.autoencoder import encode_pixels
 from sba_core.errors import SBAError
-from sba_core.training.batches import Batches, min_snr_weights
+from sba_core.training.batches import (
+    Batches,
+    min_snr_weights,
+    plan_epoch,
+    steps_in_epoch,
+    variety_of,
+)
 from sba_core.training.settings import Settings
-from tests.runs import encoded, pictures
+from tests.folders import encoded, left_half, put
+from tests.runs import pictures
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +36,8 @@ def mixed(host, tmp_path_factory):
 
 
 @given(st.integers(1, 5), st.integers(0, 99))
-def test_an_epoch_shows_every_picture_in_full_batches(mixed, denoiser, size, seed):
-    plan = Batches(mixed, denoiser, Settings(seed=seed), size)._plan(0)
+def test_an_epoch_shows_every_picture_in_full_batches(mixed, size, seed):
+    plan = plan_epoch(mixed, seed, 0, size)
     shown = Counter(example for batch in plan for example in batch)
     assert all(len(batch) == size for batch in plan)
     assert all(shown[example] >= example.repeats for example in mixed.train)
@@ -39,13 +49,6 @@ def test_sizes_and_crops_are_sdxls_and_the_trigger_spares_regularisation(mixed):
     (wide,) = (example for example in mixed.train if example.caption == "sks")
     assert wide.sizes == (100, 500, 0, 16, 32, 128)
     assert all(e.caption.startswith("sks") != e.regularising for e in mixed.train)
-
-
-def test_dropout_gives_the_empty_text_and_zeros(mixed, denoiser):
-    batches = Batches(mixed, denoiser, Settings(caption_dropout=0.5), 4)
-    pooled = torch.cat([batches[i].pooled for i in range(50)])
-    for dropped in mixed.dropped():
-        assert 30 < (pooled == dropped).all(1).sum() < 70
 
 
 def test_noise_offset_and_regularisation_weight_reach_the_batch(mixed, denoiser):
@@ -63,36 +66,77 @@ def test_min_snr_weighs_the_clean_latent_alike_for_both_targets(denoiser):
     torch.testing.assert_close(min_snr_weights(level, 5, True) * (snr + 1), snr.clamp(max=5))
 
 
-def test_the_cache_is_reused_and_follows_every_change(host, tmp_path):
-    data, counting, calls = pictures(tmp_path / "data", count=3), copy.copy(host), []
-    counting.encode_pixels = lambda pixels: calls.append(1) or encode_pixels(pixels)
-    first = encoded(counting, data).train
-    calls.clear()
-    assert encoded(counting, data).train == first
-    assert len(calls) == 1  # the probe
-
-    (data / "000.txt").write_text("edited")
-    Image.new("RGB", (64, 64)).save(data / "001.png")
-    second = encoded(counting, data).train
-    assert [
-        (a.text != b.text, a.latent != b.latent) for a, b in zip(first, second, strict=True)
-    ] == [
-        (True, False),
-        (False, True),
-        (False, False),
-    ]
-    assert encoded(counting, data, side=96).train[2].latent != first[2].latent
-    counting.encode_pixels = lambda pixels: 2 * encode_pixels(pixels)
-    assert encoded(counting, data).train[2].latent != first[2].latent
-
-    for file in (tmp_path / "cache").rglob("*.safetensors"):
-        file.write_bytes(b"")
-    again = encoded(host, data)
-    assert again.cache.latent(again.train[0].latent).shape == (4, 8, 8)
+def test_steps_in_an_epoch_count_repeats_regularisation_and_the_batch(host, tmp_path):
+    pictures(tmp_path / "data" / "3_often", count=4)
+    assert steps_in_epoch(encoded(host, tmp_path / "data"), Settings()) == 12
+    pictures(tmp_path / "data" / "reg", count=2)
+    examples = encoded(host, tmp_path / "data")
+    assert steps_in_epoch(examples, Settings()) == 24
+    assert steps_in_epoch(examples, Settings(batch_size=2, accumulation=4), processes=2) == 2
 
 
-def test_a_vae_that_overflows_stops_before_training(host, tmp_path):
-    overflowing = copy.copy(host)
-    overflowing.encode_pixels = lambda pixels: (1e6 * encode_pixels(pixels)).half()
-    with pytest.raises(SBAError, match=r"000.png is not finite.*fp32"):
-        encoded(overflowing, pictures(tmp_path / "data"))
+def test_a_caption_is_dropped_for_the_unet_and_not_for_the_gate(mixed, denoiser):
+    whole = Batches(mixed, denoiser, Settings(caption_dropout=0), 4)
+    dropping = Batches(mixed, denoiser, Settings(caption_dropout=0.5), 4)
+    read_by_unet = []
+    for index in range(50):
+        batch = dropping[index]
+        assert torch.equal(batch.pooled, whole[index].pooled)
+        read_by_unet += batch.label[:, : batch.pooled.shape[1]]
+    for dropped in mixed.dropped():
+        assert 30 < sum(torch.equal(row, dropped) for row in read_by_unet) < 70
+
+
+@pytest.fixture
+def masked(tmp_path):
+    """One picture, white on the left, whose mask is white there too."""
+    put(tmp_path, "data/a.png", "a fox", left_half())
+    put(tmp_path, "data/a-masklabel.png", None, left_half())
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("unmasked_weight", [0, 0.25])
+def test_a_mask_weighs_its_pictures_loss(host, denoiser, masked, unmasked_weight):
+    settings = Settings(unmasked_weight=unmasked_weight)
+    batch = Batches(encoded(host, masked), denoiser, settings, 1)[0]
+    perfect = batch.predicted(denoiser)
+    errors = []
+    for half in (slice(0, 4), slice(4, 8)):
+        target = perfect.clone()
+        target[..., half] += 1
+        errors.append(batch._replace(target=target).errors(denoiser).item())
+    assert errors == pytest.approx([0.5, 0.5 * unmasked_weight])
+
+
+def test_flip_mirrors_half_of_the_showings_with_their_mask(host, denoiser, masked):
+    settings = Settings(flip=True)
+    batches = Batches(encoded(host, masked, variety=variety_of(settings)), denoiser, settings, 1)
+    mirrored = 0
+    for index in range(40):
+        batch = batches[index]
+        level = denoiser.alphas_cumprod[batch.timesteps]
+        latent = level.sqrt() * batch.noisy - (1 - level).sqrt() * batch.target  # v-prediction
+        pixels = torch.nn.functional.interpolate(batch.mask, scale_factor=8).expand(1, 3, -1, -1)
+        torch.testing.assert_close(latent, encode_pixels(pixels), atol=1e-4, rtol=0)
+        mirrored += int(batch.mask[0, 0, 0, -1])
+    assert 10 < mirrored < 30
+
+
+def test_variants_of_any_length_are_shown_and_a_step_needs_no_earlier_one(host, denoiser, tmp_path):
+    put(tmp_path, "data/5_a/a.png", ", ".join(f"tag{number}" for number in range(20)))
+    settings = Settings(tag_shuffle=True, tag_dropout=0.25, caption_dropout=0)
+    examples = encoded(host, tmp_path / "data", variety=variety_of(settings))
+    batches = Batches(examples, denoiser, settings, 2)
+    shown = [batches[index] for index in range(20)]
+    assert len({batch.context.shape for batch in shown}) == 2
+    assert len(torch.cat([batch.pooled for batch in shown]).unique(dim=0)) == 4
+    resumed = Batches(examples, denoiser, settings, 2)
+    torch.testing.assert_close(resumed[17], shown[17], rtol=0, atol=0)
+
+
+def test_latents_that_cannot_be_varied_are_refused(host, denoiser, tmp_path):
+    tensors = torch.ones(4, 8, 8), torch.ones(16, 64), torch.ones(1280)
+    examples = from_tensors([tensors], Cache(tmp_path, host))
+    for setting in ({"flip": True}, {"tag_shuffle": True}, {"tag_dropout": 0.1}):
+        with pytest.raises(SBAError, match="encoded already"):
+            Batches(examples, denoiser, Settings(**setting), 1)
