@@ -8,12 +8,12 @@ import argparse
 import gc
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import AutoencoderKL
@@ -25,35 +25,55 @@ from sba_core.data.dataset import read_dataset
 from sba_core.data.examples import encode_dataset
 from sba_core.data.pictures import buckets
 from sba_core.demo.autoencoder import encode_pixels
-from sba_core.integrations.checkpoint_file import sdxl_schedule
+from sba_core.integrations.checkpoint_file import VAE, sdxl_schedule
 from sba_core.integrations.diffusers_training import Autoencoder, unet_denoiser
 from sba_core.training.batches import Batches
-from sba_core.training.host import Denoiser, compute_dtype
+from sba_core.training.graphs import CHECKED_REPLAYS
+from sba_core.training.host import SDXL_GUIDANCE, Denoiser, compute_dtype
 from sba_core.training.run import Job, train
 from sba_core.training.settings import Settings
 
 from .measuring import CUDA, Silent, gpu_ms, hardware, print_table, wall_ms
-from .models import CONTEXT, DEVICE, POOLED, diffusers_unet
+from .models import CONTEXT, DEVICE, POOLED, REHEARSAL, diffusers_unet
 from .peft_peer import PeftTrainer
 
-SIDE, BUCKETS = 1024 if CUDA else 256, 8
-MEASURED = 24 if CUDA else 8  # steps, after one epoch in which each graph is captured
-CASES = [(1, "on"), (4, "on"), (1, "off"), (1, "auto")] if CUDA else [(1, "on"), (1, "off")]
+
+class Plan(NamedTuple):
+    side: int
+    buckets: int
+    timed: int  # steps
+    profiled: int  # further steps, for the GPU's own time
+    cases: list[tuple[int, str]]  # batch size and checkpointing
+
+    @property
+    def warm_up(self) -> int:
+        """Steps before the timed ones, in which each bucket's graph is captured and checked."""
+        return self.buckets * (CHECKED_REPLAYS if CUDA else 1)
+
+
+if REHEARSAL:
+    PLAN = Plan(64, 1, 1, 1, [(1, "off")])
+elif CUDA:
+    PLAN = Plan(1024, 8, 24, 4, [(1, "on"), (4, "on"), (1, "off"), (1, "auto")])
+else:
+    PLAN = Plan(256, 8, 8, 0, [(1, "on"), (1, "off")])
 
 
 class RandomHost:
     """The UNet alone, with encoders that cost nothing."""
 
-    name, resolution, guidance, device = "random", SIDE, 5.0, DEVICE
+    name = "random"
+    resolution = PLAN.side
+    guidance = SDXL_GUIDANCE
+    device = DEVICE
 
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         return encode_pixels(pixels)
 
     def encode_text(self, text: str) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(sum(text.encode()))
-        return torch.randn(77, CONTEXT, generator=generator), torch.randn(
-            POOLED, generator=generator
-        )
+        context = torch.randn(77, CONTEXT, generator=generator)
+        return context, torch.randn(POOLED, generator=generator)
 
     def decode(self, latent: Tensor) -> Tensor:
         return latent[:, :3]
@@ -66,13 +86,8 @@ class WithVAE(RandomHost):
     """SDXL's VAE too, with random weights, so that caching and samples cost what they do."""
 
     def __init__(self) -> None:
-        vae = AutoencoderKL(
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-        )
-        self.coder = Autoencoder(vae, DEVICE)
+        narrow = {"block_out_channels": [32] * 4} if REHEARSAL else {}
+        self.coder = Autoencoder(AutoencoderKL(**VAE | narrow), DEVICE)
 
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         return self.coder.encode_pixels(pixels)
@@ -90,7 +105,8 @@ class Profiling(Silent):
 
     def __init__(self, after: int) -> None:
         super().__init__()
-        self.after, self.gpu_ms = after, 0.0
+        self.after = after
+        self.gpu_ms = 0.0
 
     def stepped(self, losses: Any, total: Any) -> None:  # type: ignore[override]
         super().stepped()
@@ -104,16 +120,17 @@ class Profiling(Silent):
 
 
 def write_pictures(folder: Path, each: int) -> Path:
+    """`each` pictures in each of the squarest buckets."""
     folder.mkdir(exist_ok=True)
-    sizes = sorted(buckets(SIDE), key=lambda size: abs(size[0] - size[1]))[:BUCKETS]
-    for i, size in enumerate(sizes * each):
+    sizes = sorted(buckets(PLAN.side), key=lambda size: abs(size[0] - size[1]))
+    for i, size in enumerate(sizes[: PLAN.buckets] * each):
         Image.effect_noise(size, 60).save(folder / f"{i}.jpg")
         (folder / f"{i}.txt").write_text(f"picture {i}", encoding="utf-8")
     return folder
 
 
 def peak_gib() -> str:
-    """Since the last call. Reserved, not allocated: a graph's pool counts in full."""
+    """The most VRAM held since the last call. It is what was reserved, so a graph's pool counts."""
     peak = torch.cuda.max_memory_reserved() / 2**30
     gc.collect()
     torch.cuda.empty_cache()
@@ -121,32 +138,41 @@ def peak_gib() -> str:
     return f"{peak:.1f}"
 
 
+def train_sba(host: RandomHost, data: Path, settings: Settings, observer: Silent) -> None:
+    output = data.parent / "sba.safetensors"
+    job = Job(host, read_dataset(data), settings, output, data.parent / "cache", "overwrite")
+    train(job, observer)
+
+
 def time_sba(data: Path, settings: Settings) -> tuple[float, float]:
-    observer, output = Profiling(BUCKETS + MEASURED), data / "out" / "sba.safetensors"
-    settings = replace(settings, steps=BUCKETS + MEASURED + (4 if CUDA else 0))
-    train(
-        Job(RandomHost(), read_dataset(data), settings, output, data / ".cache", "overwrite"),
-        observer,
-    )
-    times = observer.times[BUCKETS - 1 : BUCKETS + MEASURED]
-    return statistics.median(b - a for a, b in pairwise(times)) * 1e3, observer.gpu_ms
+    """Milliseconds a step: on the wall's clock, and on the GPU's."""
+    last_timed = PLAN.warm_up + PLAN.timed
+    observer = Profiling(last_timed)
+    train_sba(RandomHost(), data, replace(settings, steps=last_timed + PLAN.profiled), observer)
+    ends = observer.times[PLAN.warm_up - 1 : last_timed]
+    seconds = [end - start for start, end in pairwise(ends)]
+    return statistics.median(seconds) * 1e3, observer.gpu_ms
 
 
 def time_peft(data: Path, settings: Settings) -> tuple[float, float]:
+    """As `time_sba`."""
     host = RandomHost()
-    examples = encode_dataset(
-        read_dataset(data), Cache(data / ".cache", host), SIDE, 0, Silent().progress
-    )
+    cache = Cache(data.parent / "cache", host)
+    examples = encode_dataset(read_dataset(data), cache, PLAN.side, 0, Silent().progress)
     denoiser = host.denoiser(compute_dtype("auto", DEVICE))
     batches = Batches(examples, denoiser, settings, settings.batch_size)
     peer = PeftTrainer(denoiser, settings.rank, 1e-4, settings.checkpointing != "off")
-    steps = [lambda i=i: peer.step(batches[i]) for i in range(BUCKETS + MEASURED)]
-    wall = statistics.median([wall_ms(step) for step in steps][BUCKETS:])
-    return wall, statistics.mean(map(gpu_ms, steps[:4])) if CUDA else 0
+
+    def step(index: int) -> None:
+        peer.step(batches[index])
+
+    walls = [wall_ms(partial(step, index)) for index in range(PLAN.warm_up + PLAN.timed)]
+    gpu = [gpu_ms(partial(step, index)) for index in range(PLAN.profiled)]
+    return statistics.median(walls[PLAN.warm_up :]), statistics.mean(gpu or [0])
 
 
 def rows(scratch: Path) -> Iterator[list[object]]:
-    for batch, checkpointing in CASES:
+    for batch, checkpointing in PLAN.cases:
         data = write_pictures(scratch / str(batch), batch)
         settings = Settings(batch_size=batch, checkpointing=checkpointing, holdout=0, samples=0)
         row: list[object] = [batch, checkpointing]
@@ -154,29 +180,35 @@ def rows(scratch: Path) -> Iterator[list[object]]:
         for contender in (time_peft, time_sba):
             wall, gpu = contender(data, settings)
             walls.append(wall)
-            row += [f"{wall:.0f}", *([f"{gpu:.0f}", peak_gib()] if CUDA else [])]
+            row.append(f"{wall:.0f}")
+            if CUDA:
+                row += [f"{gpu:.0f}", peak_gib()]
         yield [*row, f"{walls[0] / walls[1]:.2f}"]
 
 
-def whole_run(scratch: Path) -> None:
-    data, began = write_pictures(scratch / "whole", 3), time.perf_counter()
-    settings, output = Settings(checkpointing="on"), data / "out" / "sba.safetensors"
-    train(Job(WithVAE(), read_dataset(data), settings, output, data / ".cache"), Silent())
-    seconds = time.perf_counter() - began
-    print(
-        f"\n1,000 steps with caching, capture, saves and samples: {seconds:.0f} s, {peak_gib()} GiB"
-    )
+def whole_run(scratch: Path) -> str:
+    """What a run with the default settings takes, with caching, capture, saves and samples."""
+    data = write_pictures(scratch / "whole", 3)
+    settings = Settings(checkpointing="on")
+    if REHEARSAL:
+        settings = Settings(steps=1, samples=0, cuda_graphs=False)
+    observer = Silent()
+    seconds = wall_ms(partial(train_sba, WithVAE(), data, settings, observer)) / 1e3
+    return f"A whole run of {len(observer.times)} steps: {seconds:.0f} s, {peak_gib()} GiB"
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    header = ["Batch", "Checkpointing"]
+    for contender in ("PEFT", "SBA"):
+        units = ["ms", "GPU ms", "GiB"] if CUDA else ["ms"]
+        header += [f"{contender} {unit}" for unit in units]
+    print(f"One step at {PLAN.side} px. {hardware()}")
+    with tempfile.TemporaryDirectory() as folder:
+        print_table([*header, "Speed-up"], rows(Path(folder)))
+        if CUDA:
+            print(f"\n{whole_run(Path(folder))}")
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    columns = [
-        f"{who} {what}"
-        for who in ("PEFT", "SBA")
-        for what in ("ms", "GPU ms", "GiB")[: 3 if CUDA else 1]
-    ]
-    print(f"One step at {SIDE} px. {hardware()}")
-    with tempfile.TemporaryDirectory() as folder:
-        print_table(["Batch", "Checkpointing", *columns, "Speed-up"], rows(Path(folder)))
-        if CUDA:
-            whole_run(Path(folder))
+    main()

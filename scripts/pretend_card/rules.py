@@ -31,6 +31,10 @@ HALVES = {torch.float16, torch.bfloat16}
 class Rules(TorchDispatchMode):
     """Checks an operation's inputs, runs it on the CPU, and marks where its outputs lie."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and torch's guard against it slows every call.
+
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

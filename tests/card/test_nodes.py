@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.adapters import assert_same_effect
+from tests.graph import real_clip
 from tests.runs import pictures
 
 HALVES = [pytest.param(torch.float16, id="fp16"), pytest.param(torch.bfloat16, id="bf16")]
@@ -66,7 +67,7 @@ def test_the_host_takes_its_nvidia_branches(demo, model_in, card):
 
 
 def test_stacked_adapters_with_every_control(demo, comfy, check_against_cpu):
-    first = demo.adapter(("attention", "feed_forward", "time"))
+    first = demo.adapter(sets=("attention", "feed_forward", "time"))
     _, second = loaded(demo, demo.model, gate="per layer", seed=1)
     (blocks,) = comfy.SBABlockWeights(down=0.5, up=1.5)
 
@@ -76,6 +77,28 @@ def test_stacked_adapters_with_every_control(demo, comfy, check_against_cpu):
         return demo.sample(model, **ONE_STEP)
 
     check_against_cpu(picture_of)
+
+
+def test_words_are_heard_through_a_real_clip(demo, comfy, model_in, monkeypatch):
+    """The negative prompt names a look of its own, so that the rows of one call differ."""
+    with monkeypatch.context() as patch:  # Dynamic VRAM builds layers with no weights to fill.
+        patch.setattr(demo.host("memory_management"), "aimdo_enabled", False)
+        clip = real_clip()
+    assert clip.patcher.load_device.type == "cuda"
+    looks = [demo.look(name=word, words=word, seed=len(word)) for word in ("ink", "neon")]
+    name = demo.adapter(*looks).name
+
+    def picture_of(model, prompt, negative):
+        model, _, hearing = comfy.LoadSBAAdapter(model=model, clip=clip, adapter_name=name)
+        return demo.draw(model, hearing, prompt, negative, **ONE_STEP)
+
+    on_card = model_in(torch.float16)
+    on_cpu = model_in(torch.float32, on_cpu=True)
+    uncalled = picture_of(on_card, "a pink heart", "")
+    assert torch.equal(uncalled, demo.draw(on_card, clip, "a pink heart", **ONE_STEP))
+    prompts = "a heart, ink", "neon"
+    base = demo.draw(on_cpu, clip, *prompts, **ONE_STEP)
+    assert_same_effect(picture_of(on_card, *prompts), picture_of(on_cpu, *prompts), base, 0.03)
 
 
 def test_an_adapter_on_one_conditioning(demo, comfy, check_against_cpu):

@@ -44,3 +44,9 @@ def test_the_demo_workflow_runs_in_a_server_with_nvidias_defaults(tmp_path, monk
     log = (tmp_path / "comfyui.log").read_text(encoding="utf-8")
     assert "Device: cuda:0" in log and "DynamicVRAM support detected and enabled" in log
     assert pictures and all(np.asarray(Image.open(path)).std() > 5 for path in pictures)
+
+
+def test_the_benchmarks_for_a_card_run_to_their_ends():
+    output = output_of("benchmarks", SBA_REHEARSAL="1")
+    assert output.count("Pretend NVIDIA card") >= 3
+    assert "GPU ms" in output and "A whole run" in output
