@@ -6,8 +6,11 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import folder_paths
+import yaml
+from comfy.cli_args import args as host_flags
 
 from ...sba_core.adapter import Adapter
+from ...sba_core.data.files import stamp as stamp
 from ...sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
 from ...sba_core.errors import SBAError
 from ...sba_core.file_format import load_adapter
@@ -22,32 +25,59 @@ _loaded: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
 
 
 def register() -> None:
+    """Makes `models/sba` one of the host's model folders."""
     own = Path(folder_paths.models_dir, "sba")
     with suppress(OSError):  # A read-only install can still load adapters from other folders.
         own.mkdir(parents=True, exist_ok=True)
-    folder_paths.add_model_folder_path("sba", str(own))
+    folder_paths.add_model_folder_path("sba", str(own), is_default=not _has_other_default())
     folder_paths.add_model_folder_path("sba", str(ADAPTER_FOLDER))
     folder_paths.folder_names_and_paths["sba"][1].add(".safetensors")
-    folder_paths.add_model_folder_path("loras", str(LORA_FOLDER))  # for the mix workflow
+    folder_paths.add_model_folder_path("loras", str(LORA_FOLDER))
 
 
-def stamp(path: Path) -> tuple[object, ...]:
-    """Changes whenever the file does."""
-    status = path.stat()
-    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+def _has_other_default() -> bool:
+    """Whether an `extra_model_paths.yaml` has an `sba` folder under `is_default`.
+
+    The host has listed its folders before ours, and has not kept which were marked so.
+    """
+    files = [Path(folder_paths.__file__).resolve().with_name("extra_model_paths.yaml")]
+    for group in host_flags.extra_model_paths_config or []:
+        files += map(Path, group)
+    for file in filter(Path.is_file, files):
+        for section in (yaml.safe_load(file.read_bytes()) or {}).values():
+            if section and section.get("is_default") and section.get("sba"):
+                return True
+    return False
 
 
 def find(folder: str, name: str) -> Path:
-    """Only what the host lists. A linked input gets here without the host's own check."""
-    path = name in folder_paths.get_filename_list(folder) and folder_paths.get_full_path(
-        folder, name
-    )
+    """A file that the host lists. A linked input gets here without the host's own check."""
+    listed = name in folder_paths.get_filename_list(folder)
+    path = listed and folder_paths.get_full_path(folder, name)
     if not path:
         raise SBAError(f"{name} is not in models/{folder}.")
     return Path(path)
 
 
+def lora_names() -> list[str]:
+    """The LoRAs that the pack's nodes offer: the user's own, and then the demo's."""
+    own = folder_paths.get_filename_list("loras")
+    return own + [name for name in _demo_loras() if name not in own]
+
+
+def find_lora(name: str) -> Path:
+    """The file of one of `lora_names`."""
+    if name in _demo_loras() and name not in folder_paths.get_filename_list("loras"):
+        return LORA_FOLDER / name
+    return find("loras", name)
+
+
+def _demo_loras() -> list[str]:
+    return sorted(path.name for path in LORA_FOLDER.glob("*.safetensors"))
+
+
 def adapter_named(name: str) -> Adapter:
+    """The adapter that a name in the Load node's list stands for."""
     path = find("sba", name)
     key = stamp(path)
     return _loaded.get(key) or _loaded.setdefault(key, load_adapter(path))
@@ -62,29 +92,13 @@ def output_stamp(folder: str, name: str | None) -> object:
 
 
 def output_folder(folder: str) -> Path:
-    """`models/<folder>`, unless `extra_model_paths.yaml` puts another first."""
+    """`models/<folder>`, unless `extra_model_paths.yaml` marks another with `is_default`."""
     return Path(folder_paths.get_folder_paths(folder)[0])
 
 
 def output_path(folder: str, name: str) -> Path:
+    """The file that a node's `name` widget stands for."""
     parts = name.strip().removesuffix(".safetensors").replace("\\", "/").split("/")
     if any(map(BAD_PART.search, parts)):
         raise SBAError(f"{name!r} is not a plain name inside models/{folder}, such as styles/ink.")
     return output_folder(folder).joinpath(*parts[:-1], f"{parts[-1]}.safetensors")
-
-
-def input_folders() -> list[str]:
-    """The folders in the host's input folder, two levels deep."""
-
-    def below(folder: Path) -> list[Path]:
-        return [p for p in folder.glob("*/") if p.is_dir() and not p.name.startswith((".", "__"))]
-
-    root = Path(folder_paths.get_input_directory())
-    found = [folder for top in below(root) for folder in (top, *below(top))]
-    return sorted(folder.relative_to(root).as_posix() for folder in found)
-
-
-def input_folder(name: str) -> Path:
-    if name not in input_folders():
-        raise SBAError(f"{name} is not a folder in ComfyUI's input folder.")
-    return Path(folder_paths.get_input_directory(), name)

@@ -1,8 +1,9 @@
-"""Judging an adapter: its loss on fixed noise, and sample pictures. Both use the fast path."""
+"""Judges an adapter by its loss on fixed noise and by sample pictures, as real sampling runs it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,22 +13,69 @@ from ..controls import Controls
 from ..data.cache import Cache
 from ..data.examples import Example
 from ..sampling.stack import Stack
+from ..sdxl import LAST_TIMESTEP
 from .batches import noised
 from .host import Denoiser
 
 DRAWS = 8  # timesteps for each picture
+LATENT_PIXELS_AT_ONCE = 128 * 128  # a picture of one megapixel
 SAMPLE_STEPS = 20
 
-Acting = Callable[[Tensor, Tensor], AbstractContextManager[object]]
-"""Adapts the model for one call, given its timesteps and pooled texts."""
+Counter = Callable[[int, int], None]  # done, total
 
 
-def acting(denoiser: Denoiser, adapter: Adapter | None, controls: Controls | None = None) -> Acting:
-    if adapter is None:
-        return lambda *_: nullcontext()
-    terms = [term for term in (controls or Controls()).terms(adapter) if term.strength]
-    stack = Stack(terms, denoiser.linears, denoiser.device, denoiser.dtype)
-    return lambda timesteps, pooled: stack.adapted(denoiser.z(timesteps, pooled))
+class EncodedPrompt(NamedTuple):
+    """A prompt with what the text encoders make of it."""
+
+    text: str | None  # None where its words are unknown
+    context: Tensor  # [tokens, d]
+    pooled: Tensor  # [d]
+
+
+class AdaptedModel:
+    """A model and an adapter whose looks are called by prompts. With no adapter, the base model."""
+
+    def __init__(
+        self, denoiser: Denoiser, adapter: Adapter | None, controls: Controls | None = None
+    ) -> None:
+        self.denoiser = denoiser
+        self.adapter = adapter
+        self.controls = controls or Controls()
+        self._terms = self.controls.terms(adapter) if adapter else []
+        self._stacks: dict[tuple[int, ...], Stack] = {}  # by the looks in them
+
+    def called(self, positive: str | None, negative: str = "") -> list[bool]:
+        """Which looks a prompt calls. For the negative prompt's rows, give both texts."""
+        return self.controls.called(self.adapter, positive, negative) if self.adapter else []
+
+    def adapted(
+        self, timesteps: Tensor, pooled: Tensor, positive: str | None = None, negative: str = ""
+    ) -> AbstractContextManager[object]:
+        """Adapts the model for one call, whose rows have these timesteps and pooled texts."""
+        called = self.called(positive, negative)
+        places = tuple(i for i, term in enumerate(self._terms) if term.may_act(called[i]))
+        if not places:
+            return nullcontext()
+        amounts = []
+        for timestep in timesteps.tolist():
+            amounts.append([self._terms[i].amount(called[i], timestep) for i in places])
+        return self._stack(places).adapted(self.denoiser.z(timesteps, pooled), amounts)
+
+    def _stack(self, places: tuple[int, ...]) -> Stack:
+        if places not in self._stacks:
+            if len(self._stacks) == 2:  # A picture needs the positive's and the negative's.
+                self._stacks.clear()
+            denoiser = self.denoiser
+            terms = [self._terms[i] for i in places]
+            self._stacks[places] = Stack(terms, denoiser.linears, denoiser.device, denoiser.dtype)
+        return self._stacks[places]
+
+
+acting = AdaptedModel
+
+
+def _uncounted(done: int, total: int) -> None:
+    pass
 
 
 @torch.no_grad()
@@ -35,10 +83,13 @@ def fixed_noise_loss(
     examples: Sequence[Example],
     cache: Cache,
     denoiser: Denoiser,
-    adapted: Acting,
-    progress: Callable[[int, int], None] = lambda *_: None,
+    model: AdaptedModel,
+    count: Counter = _uncounted,
 ) -> float:
-    """The unweighted denoising error, on the same noise and timesteps every time."""
+    """The mean denoising error, on the same noise and timesteps every time.
+
+    Each picture gets the looks that its caption calls.
+    """
     generator = torch.Generator().manual_seed(0)
     total = 0.0
     for i, example in enumerate(examples):
@@ -48,48 +99,62 @@ def fixed_noise_loss(
         timesteps = (places * len(denoiser.alphas_cumprod)).long()
         texts = [cache.embedding(example.text)] * DRAWS
         batch = noised([example] * DRAWS, texts, latents, noise, timesteps, denoiser)
-        size = max(1, 128 * 128 // latents[0, 0].numel())  # one megapixel at a time
+        size = max(1, LATENT_PIXELS_AT_ONCE // latents[0, 0].numel())
         for start in range(0, DRAWS, size):
             rows = batch.rows(slice(start, start + size)).to(denoiser.device)
-            with adapted(rows.timesteps, rows.pooled):
+            with model.adapted(rows.timesteps, rows.pooled, example.caption or None):
                 total += float(rows.errors(denoiser).sum())
-        progress(i + 1, len(examples))
+        count(i + 1, len(examples))
     return total / (DRAWS * len(examples))
 
 
 @torch.no_grad()
 def sample(
-    denoiser: Denoiser,
-    adapted: Acting,
-    prompts: Sequence[tuple[Tensor, Tensor]],
+    model: AdaptedModel,
+    positive: EncodedPrompt,
+    negative: EncodedPrompt,
     resolution: int,
     seed: int,
     guidance: float,
-    progress: Callable[[int, int], None] = lambda *_: None,
+    steps: int = SAMPLE_STEPS,
+    count: Counter = _uncounted,
 ) -> Tensor:
-    """One square latent by DDIM with guidance. `prompts` is the negative, then the positive."""
-    device, side = denoiser.device, resolution // 8
+    """One square latent `[1, 4, h, w]`, by DDIM with guidance.
+
+    The negative prompt's row takes the positive's looks, and its pooled text for the gates.
+    """
+    denoiser = model.denoiser
+    device = denoiser.device
+    side = resolution // 8
     x = torch.randn(1, 4, side, side, generator=torch.Generator().manual_seed(seed)).to(device)
-    sizes = torch.tensor([[resolution, resolution, 0, 0, resolution, resolution]]).float()
-    inputs = [
-        [tensor.to(device) for tensor in (context[None], c[None], denoiser.label(c[None], sizes))]
-        for context, c in ((context, pooled.float()) for context, pooled in prompts)
-    ]
-    timesteps = torch.linspace(999, 0, SAMPLE_STEPS + 1).long()[:-1]
+    pooled = positive.pooled[None].to(device)
+    positive_inputs = _conditioning(positive, resolution, denoiser)
+    negative_inputs = _conditioning(negative, resolution, denoiser)
+
+    timesteps = torch.linspace(LAST_TIMESTEP, 0, steps + 1).long()[:-1]
     levels = [*denoiser.alphas_cumprod[timesteps].tolist(), 1.0]
-    for i, (level, following) in enumerate(pairwise(levels)):
-        t, outputs = timesteps[i, None].to(device), []
-        for context, pooled, label in inputs:
-            with adapted(t, pooled):
-                outputs.append(denoiser.predict(x, t, context, label).float())
-        output, signal, sigma = (
-            outputs[0].lerp(outputs[1], guidance),
-            level**0.5,
-            (1 - level) ** 0.5,
-        )
-        clean = (
-            signal * x - sigma * output if denoiser.v_prediction else (x - sigma * output) / signal
-        )
-        x = following**0.5 * clean + (1 - following) ** 0.5 * (x - signal * clean) / sigma
-        progress(i + 1, SAMPLE_STEPS)
+    for i, (level, next_level) in enumerate(pairwise(levels)):
+        t = timesteps[i, None].to(device)
+        with model.adapted(t, pooled, positive.text):
+            output = denoiser.predict(x, t, *positive_inputs).float()
+        if guidance != 1:
+            with model.adapted(t, pooled, positive.text, negative.text or ""):
+                output = denoiser.predict(x, t, *negative_inputs).float().lerp(output, guidance)
+        x = _ddim_step(x, output, level, next_level, denoiser.v_prediction)
+        count(i + 1, steps)
     return x
+
+
+def _conditioning(prompt: EncodedPrompt, side: int, denoiser: Denoiser) -> tuple[Tensor, Tensor]:
+    """The UNet's context and label for an uncropped square picture."""
+    sizes = torch.tensor([[side, side, 0, 0, side, side]]).float()
+    label = denoiser.label(prompt.pooled[None].float(), sizes)
+    return prompt.context[None].to(denoiser.device), label.to(denoiser.device)
+
+
+def _ddim_step(x: Tensor, output: Tensor, level: float, next_level: float, v: bool) -> Tensor:
+    """A level is the signal's share of the variance. `output` is v, or else the noise."""
+    signal, sigma = level**0.5, (1 - level) ** 0.5
+    clean = signal * x - sigma * output if v else (x - sigma * output) / signal
+    noise = (x - signal * clean) / sigma
+    return next_level**0.5 * clean + (1 - next_level) ** 0.5 * noise

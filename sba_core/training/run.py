@@ -20,7 +20,7 @@ from ..errors import SBAError
 from ..file_format import load_adapter, save_adapter
 from ..gates.study import Movement, movement
 from ..storage import digest, refuse_existing
-from .evaluation import acting, fixed_noise_loss, sample
+from .evaluation import EncodedPrompt, acting, fixed_noise_loss, sample
 from .host import Host, compute_dtype
 from .publishing import published, with_named_bases
 from .settings import Settings
@@ -185,9 +185,10 @@ class _Run:
             loss = fixed_noise_loss(examples.held_out, cache, denoiser, adapted, scoring)
         for i in range(samples):
             texts = examples.empty, self.prompts[i % len(self.prompts)]
-            prompts, side = [cache.embedding(text) for text in texts], self.settings.resolution
+            negative, positive = [EncodedPrompt(None, *cache.embedding(text)) for text in texts]
+            side = self.settings.resolution
             sampling = partial(progress, "Sampling")
-            latent = sample(denoiser, adapted, prompts, side, i, host.guidance, sampling)
+            latent = sample(adapted, positive, negative, side, i, host.guidance, count=sampling)
             pictures.append(to_picture(host.decode(latent)[0]))
         step = len(self.trainer.losses)
         self.observer.reported(Report(step, movement(look.gate, self.grid), loss, pictures))
