@@ -17,6 +17,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from .environment import CACHE, PYTHON, ROOT
 
 PACK_PARTS = ("__init__.py", "nodes", "sba_core", "web", "workflows", "pyproject.toml")
+WIDGET_KINDS = "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"
 Prompt = dict[str, dict[str, Any]]
 
 
@@ -26,6 +27,8 @@ class RunFailed(Exception):
 
 @dataclass(frozen=True)
 class Server:
+    """A running ComfyUI, as its HTTP API shows it. `base` holds its files."""
+
     url: str
     base: Path
 
@@ -62,11 +65,13 @@ class Server:
 
 
 def install_pack(base: Path) -> None:
+    """Puts a fresh copy of the checkout into `base/custom_nodes`."""
     pack = base / "custom_nodes" / "comfyui-sba"
     shutil.rmtree(pack, ignore_errors=True)
     pack.mkdir(parents=True)
     for part in PACK_PARTS:
-        (shutil.copytree if (ROOT / part).is_dir() else shutil.copy)(ROOT / part, pack / part)
+        copy = shutil.copytree if (ROOT / part).is_dir() else shutil.copy
+        copy(ROOT / part, pack / part)
 
 
 @contextmanager
@@ -89,7 +94,8 @@ def serving(
         *flags,
     ]  # fmt: skip
     own = {} if comfyui.is_relative_to(CACHE) else {"PYTHONDONTWRITEBYTECODE": "1"}
-    server, log = Server(f"http://127.0.0.1:{port}", base), base / "comfyui.log"
+    server = Server(f"http://127.0.0.1:{port}", base)
+    log = base / "comfyui.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=base, env=os.environ | own, stdout=output, stderr=output
@@ -116,22 +122,28 @@ def _answers(server: Server) -> bool:
 
 
 def as_prompt(workflow: dict[str, Any], server: Server) -> Prompt:
-    """A saved workflow in the API's form. Widgets' values are stored by place."""
+    """A saved workflow in the API's form."""
     sources = {link: [str(node), slot] for link, node, slot, *_ in workflow["links"]}
     known = server.request("/object_info")
     prompt = {}
     for node in workflow["nodes"]:
         if node["type"] not in known and node["type"].endswith("Note"):
             continue
-        values, inputs = list(node.get("widgets_values") or []), {}
-        for group in ("required", "optional"):
-            for name, (kind, *more) in known[node["type"]]["input"].get(group, {}).items():
-                if not values:  # Widgets that were added since keep their defaults.
-                    break
-                if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"):
-                    inputs[name] = values.pop(0)
-                    if more and more[0].get("control_after_generate"):
-                        values.pop(0)
-        inputs |= {i["name"]: sources[i["link"]] for i in node.get("inputs", []) if i.get("link")}
+        inputs = _named_widgets(node.get("widgets_values") or [], known[node["type"]]["input"])
+        for wire in node.get("inputs", []):
+            if wire.get("link"):
+                inputs[wire["name"]] = sources[wire["link"]]
         prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
     return prompt
+
+
+def _named_widgets(values: list[Any], declared: dict[str, Any]) -> dict[str, Any]:
+    """A workflow stores widgets' values by place. Those added since it was saved are left out."""
+    names = []
+    for group in ("required", "optional"):
+        for name, (kind, *more) in declared.get(group, {}).items():
+            if isinstance(kind, list) or kind in WIDGET_KINDS:
+                names.append(name)
+                if more and more[0].get("control_after_generate"):
+                    names.append(None)  # The page's own widget, which the server never sees.
+    return {name: value for name, value in zip(names, values, strict=False) if name}

@@ -113,6 +113,7 @@ class Graphed:
                 self.function(inputs)
         finally:
             torch.cuda.current_stream().wait_stream(self.stream)
+        torch.cuda.empty_cache()  # A graph can't use what the eager run has left in the cache.
         return [result.clone() for result in self.results]
 
     def _capture(self, inputs: Sequence[Tensor]) -> Recording:

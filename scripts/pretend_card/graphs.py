@@ -17,7 +17,6 @@ class Graph:
         self.tape: list[Launch] = []
 
     def replay(self) -> None:
-        card.replays += 1
         card.pooled = True
         card.launches += len(self.tape)
         with torch.no_grad(), _disable_current_modes():

@@ -18,8 +18,8 @@ RANDOM = "rand", "randn", "randint", "randperm"
 LIKE = "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"
 METHODS = "new_tensor", "new_empty", "new_zeros", "new_ones", "new_full"
 
-real_device = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
-real_to = Tensor.to
+real_device = torch._C.TensorBase.device.__get__
+real_to: Callable[..., Tensor] = Tensor.to
 real_tolist = Tensor.tolist
 real_numpy = Tensor.numpy
 

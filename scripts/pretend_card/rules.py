@@ -120,4 +120,4 @@ def _record(launch: Launch, tape: list[Launch]) -> None:
 
 
 def _storage(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else 0
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0

@@ -1,6 +1,6 @@
 """What the pretend card is doing, for its parts to share and for tests to read and set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ class BrokenRule(RuntimeError):
 class Launch:
     """One operation as a graph keeps it: with the very tensors that it read and made."""
 
-    operation: Callable[..., Any]
+    operation: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
     made: dict[int, Tensor]  # by place among the outputs; views of the inputs are not made
@@ -27,7 +27,6 @@ class Card:
     float64: bool = True  # Apple's MPS has none.
     tape: list[Launch] | None = None  # while a graph is being captured
     launches: int = 0
-    replays: int = 0
     pooled: bool = False  # Whether the driver keeps memory for graphs, present or past.
     graphs: set[int] = field(default_factory=set)  # the ids of those that hold memory
 

@@ -24,6 +24,20 @@ def card():
     return pretend_card
 
 
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one at each replay of a CUDA graph."""
+    counted = []
+    real_replay = torch.cuda.CUDAGraph.replay
+
+    def replay(graph):
+        counted.append(id(graph))
+        real_replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", replay)
+    return counted
+
+
 @pytest.fixture(autouse=True)
 def no_float64(monkeypatch):
     """The pack has no need of float64 on any card, so Apple's rule holds in every test."""

@@ -9,7 +9,8 @@ from sba_core.cli.main import build_parser, main
 from sba_core.demo import LORA_FOLDER
 from sba_core.file_format import load_adapter
 from sba_core.integrations.diffusers import attach
-from tests.adapters import assert_same_effect
+from sba_core.integrations.diffusers_unet import unet_linears, z_width
+from tests.adapters import assert_same_effect, random_adapter, sizes_of
 from tests.pipelines import latents_of, tiny_pipeline
 from tests.runs import pictures
 
@@ -37,14 +38,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_train_resume_and_evaluate(sba, folder, card, caplog):
+def test_train_resume_and_evaluate(sba, folder, replays, caplog):
     adapter = folder / "trained.safetensors"
     shared = "--model", folder / "model", "--data", folder / "data", "--cache", folder / "cache"
     training = "--output", adapter, "--rank", 2, "--lr", 0.02, "--resume"
-    replays = card.replays
     sba("train", *shared, *training, "--steps", 2, "--samples", 0, "--precision", "fp16")
     sba("train", *shared, *training, "--steps", 4, "--samples", 0, "--precision", "bf16")
-    assert card.replays > replays and "without CUDA graphs" not in caplog.text
+    assert replays and "without CUDA graphs" not in caplog.text
     assert load_adapter(adapter).metadata["ss_steps"] == "4"
 
     loss = json.loads(sba("evaluate", *shared, "--json", "--adapter", adapter))["loss"]
@@ -54,7 +54,8 @@ def test_train_resume_and_evaluate(sba, folder, card, caplog):
 def test_a_pipeline_on_the_card_gives_the_cpus_picture(folder):
     pipeline = tiny_pipeline(folder)
     base = latents_of(pipeline)
-    attach(pipeline, folder / "trained.safetensors", 4)
+    sizes = sizes_of(unet_linears(pipeline.unet))
+    attach(pipeline, random_adapter(sizes, z_width(pipeline.unet), size=0.5))
     expected = latents_of(pipeline)
     actual = latents_of(pipeline.to("cuda", torch.float16))
     assert actual.is_cuda

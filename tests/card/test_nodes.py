@@ -134,6 +134,18 @@ def test_an_adapter_outlives_an_unload_and_leaves_the_base_as_it_was(demo, model
     assert torch.equal(demo.sample(model, **ONE_STEP), before[0])
 
 
+def test_low_vram_mode_where_weights_stay_on_the_host(demo, model_in, monkeypatch):
+    adapter = demo.adapter()
+    expected = demo.sample(demo.load(adapter, model_in(torch.float16)), **ONE_STEP)
+    base = demo.sample(model_in(torch.float16), **ONE_STEP)
+    management = demo.host("model_management")
+    monkeypatch.setattr(management, "vram_state", management.VRAMState.NO_VRAM)
+    model = model_in(torch.float16, disable_dynamic=True)
+    actual = demo.sample(demo.load(adapter, model), **ONE_STEP)
+    assert model.model.diffusion_model.middle_block[1].proj_in.weight.device.type == "cpu"
+    assert_same_effect(actual, expected, base, TOLERANCE[torch.float16])
+
+
 def test_the_nodes_that_show_an_adapter(demo, comfy, model_in, dtype, empty):
     model, adapter = loaded(demo, model_in(dtype), bases=2)
     plots, _ = comfy.InspectSBAGates(model=model, clip=demo.clip, adapter=adapter, prompt="ink")
@@ -161,14 +173,13 @@ def cpu_losses(demo, model_in, dataset):
 
 @pytest.mark.parametrize(("precision", "checkpointing"), [("fp16", "on"), ("bf16", "off")])
 def test_training_replays_graphs_and_takes_the_cpus_steps(
-    demo, model_in, dataset, cpu_losses, precision, checkpointing, card, caplog
+    demo, model_in, dataset, cpu_losses, precision, checkpointing, replays, caplog
 ):
-    replays = card.replays
     settings = {"precision": precision, "checkpointing": checkpointing}
     with caplog.at_level(logging.WARNING, "sba"):
         _, losses = train(demo, model_in(torch.float16), dataset, settings)
     assert "without CUDA graphs" not in caplog.text
-    assert card.replays >= replays + len(losses) - 1
+    assert len(replays) >= len(losses) - 1  # A step that overflows is not replayed.
     assert losses == pytest.approx(cpu_losses, rel=0.05)
 
 

@@ -26,6 +26,15 @@ def test_a_text_encoder_with_no_weights_under_dynamic_vram(demo, monkeypatch):
         demo.comfy.CLIPTextEncode(clip=clip, text="a star")
 
 
+def test_a_weight_that_is_kept_past_an_unload(demo, model_in):
+    model = model_in(torch.float16)
+    demo.sample(model, steps=1)
+    kept = model.model.diffusion_model.middle_block[1].proj_in._v_weight
+    assert kept.is_cuda and kept.isfinite().all()
+    demo.host("model_management").unload_all_models()
+    assert kept.isnan().all()
+
+
 def test_float64_before_the_move_to_the_host():
     x = torch.ones(2, device="cuda")
     assert x.cpu().double().sum() == x.to("cpu", torch.float64).sum() == 2
