@@ -22,7 +22,7 @@ def with_named_bases(look: Look, grid: Tensor, probes: list[Example]) -> Look:
     gate = look.gate
     if look.basis_names or gate.weight is None:
         return look
-    names = name_bases(gate, grid, [example.caption for example in probes])
+    names = name_bases(gate, grid)
     order = list(names)
     layers = {n: layer._replace(bases=layer.bases[order]) for n, layer in look.layers.items()}
     gate = replace(gate, weight=gate.weight[:, order], bias=gate.bias[:, order])

@@ -5,13 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from sba_core.cli.main import main
+from sba_core import file_format
+from sba_core.adapter import Adapter, Gate, HostPart, Layer, Look, Window
 from sba_core.errors import SBAError
-from sba_core.file_format import load_adapter, save_adapter
+from sba_core.file_format import is_saved_as, load_adapter, load_outline, save_adapter
 from sba_core.report.description import describe
-from tests.adapters import random_adapter, write_lora
+from sba_core.storage import read_tensors
+from tests.adapters import random_adapter, random_look, write_lora
 
 SIZES = {"a.attn1.to_q": (6, 8), "b.proj_in": (5, 5)}
 METADATA = {
@@ -37,22 +39,81 @@ def write(path, tensors=None, **metadata):
     return path
 
 
-@given(
-    gate=st.sampled_from(["shared", "projected", "per layer", "constant"]),
-    rule=st.sampled_from(["softmax", "independent"]),
-    diagonal=st.booleans(),
-    names=st.lists(st.text(max_size=20), min_size=1, max_size=16),
-)
-def test_every_form_comes_back_whole(tmp_path, gate, rule, diagonal, names):
-    adapter = random_adapter(
-        SIZES, 9, rank=[1, 3], bases=len(names), gate=gate, rule=rule, diagonal=diagonal,
-        basis_names=tuple(names), metadata={"unknown": "kept"},
-    )  # fmt: skip
-    save_adapter(adapter, tmp_path / "a.safetensors")
-    loaded = load_adapter(tmp_path / "a.safetensors")
+forms = st.fixed_dictionaries({
+    "gate": st.sampled_from(["shared", "projected", "per layer", "constant"]),
+    "rule": st.sampled_from(["softmax", "independent"]),
+    "diagonal": st.booleans(),
+    "name": st.text(max_size=20),
+    "words": st.text(max_size=20),
+    "window": st.sampled_from([Window(), Window(0.2, 0.7, 0.1)]),
+    "basis_names": st.lists(st.text(max_size=20), min_size=1, max_size=16).map(tuple),
+    "metadata": st.dictionaries(st.text(max_size=5), st.text(max_size=5), max_size=2),
+})  # fmt: skip
+
+
+def facts(look):
+    return {key: value for key, value in vars(look).items() if key not in ("layers", "gate")}
+
+
+@given(st.lists(forms, min_size=1, max_size=3))
+def test_every_form_comes_back_whole(tmp_path, forms):
+    looks = [random_look(SIZES, 9, rank=[1, 3], bases=len(f["basis_names"]), **f) for f in forms]
+    adapter, path = Adapter(tuple(looks), metadata={"unknown": "kept"}), tmp_path / "a.safetensors"
+    save_adapter(adapter, path)
+    loaded = load_adapter(path)
     torch.testing.assert_close(loaded.tensors(), adapter.tensors(), rtol=0, atol=0)
-    assert (loaded.labels, loaded.gate.rule) == (tuple(names), rule)
-    assert loaded.metadata == {"unknown": "kept"}
+    assert [facts(look) for look in loaded.looks] == [facts(look) for look in looks]
+    assert [look.gate.rule for look in loaded.looks] == [form["rule"] for form in forms]
+    assert loaded.metadata["unknown"] == "kept"
+    assert describe(load_outline(path)) == describe(loaded)
+    assert is_saved_as(adapter, path) and is_saved_as(loaded, path)
+
+
+def test_convolutions_and_host_parts_come_back_under_no_name_that_a_lora_loader_knows(tmp_path):
+    tensors = {"lora_te1_x.lora_up.weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}
+    tensors["lora_te1_x.alpha"] = torch.tensor(4)
+    convolution = Layer(torch.randn(2, 4, 3, 3), torch.randn(5, 2), torch.ones(1, 2))
+    gate = Gate(torch.zeros(1, 1))
+    looks = Look({"c": convolution}, gate), Look({}, gate, host_part=HostPart(tensors, 0.5, -1))
+    save_adapter(Adapter(looks), tmp_path / "a.safetensors")
+    first, second = load_adapter(tmp_path / "a.safetensors").looks
+    torch.testing.assert_close(first.layers["c"], convolution)
+    torch.testing.assert_close(second.host_part.tensors, tensors)
+    assert (second.host_part.model_strength, second.host_part.clip_strength) == (0.5, -1)
+    assert not any("lora" in key for key in load_file(tmp_path / "a.safetensors"))
+
+
+def test_a_version_1_file_is_one_look_with_no_words(tmp_path):
+    path = write(tmp_path / "old.safetensors", basis_names='["a", "b", "c"]', training="{}")
+    (look,) = load_adapter(path).looks
+    assert (look.name, look.words, look.basis_names) == ("old", "", ("a", "b", "c"))
+    assert look.metadata == {"sba.training": "{}"}
+
+
+values = st.recursive(
+    st.none() | st.floats() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)
+)
+record_keys = ["name", "words", "window", "gate", "basis_names", "metadata", "host_names"]
+
+
+@given(st.dictionaries(st.sampled_from(record_keys), values, min_size=1))
+def test_a_strangers_list_of_looks_loads_or_is_refused_by_name(tmp_path, changes):
+    path = tmp_path / "odd.safetensors"
+    save_adapter(random_adapter(SIZES), path)
+    tensors, metadata = read_tensors(path)
+    (record,) = json.loads(metadata["sba.looks"])
+    save_file(tensors, path, metadata | {"sba.looks": json.dumps([record | changes])})
+    try:
+        json.dumps(describe(load_adapter(path)), allow_nan=False)
+    except SBAError as error:
+        assert "odd.safetensors: in look 1" in str(error)
+
+
+def test_a_wrong_file_is_refused_before_any_tensor_is_read(tmp_path, monkeypatch):
+    save_file({"model.weight": torch.ones(9)}, tmp_path / "checkpoint.safetensors")
+    monkeypatch.delattr(file_format, "read_tensors")
+    with pytest.raises(SBAError, match="not an SBA adapter"):
+        load_adapter(tmp_path / "checkpoint.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +132,9 @@ def test_every_form_comes_back_whole(tmp_path, gate, rule, diagonal, names):
         ({"gate.bias": torch.tensor([0, -torch.inf, 0])}, {}, "not finite"),
         ({"gate.bias": torch.ones(17)}, {}, "limit is 16"),
         ({"gate_input.center": torch.ones(4)}, {}, "gate_input.weight is missing"),
-        ({}, {"version": "2"}, "newer version"),
+        ({}, {"version": "3"}, "newer version"),
+        ({}, {"version": "2"}, "must list 1 to 16 looks"),
+        ({"\x1b[2J": torch.ones(1)}, {}, r"unknown tensor \?\[2J"),
         ({}, {"version": None}, "not an SBA adapter"),
         ({}, {"family": "flux"}, "flux"),
         ({}, {"activation": "relu"}, "relu"),
@@ -81,7 +144,7 @@ def test_every_form_comes_back_whole(tmp_path, gate, rule, diagonal, names):
     ],
 )
 def test_a_faulty_file_is_refused_with_its_name_and_the_cause(tmp_path, tensors, metadata, cause):
-    assert load_adapter(write(tmp_path / "good.safetensors")).num_bases == 3
+    assert load_adapter(write(tmp_path / "good.safetensors")).looks[0].num_bases == 3
     with pytest.raises(SBAError, match=f"bad.safetensors.*{cause}"):
         load_adapter(write(tmp_path / "bad.safetensors", tensors, **metadata))
 
@@ -123,27 +186,3 @@ def test_a_loaded_adapter_does_not_follow_its_file(tmp_path):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert all((tensor == 1).all() for tensor in adapter.tensors())
-
-
-values = st.recursive(
-    st.none() | st.floats() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)
-)
-
-
-@given(st.dictionaries(st.sampled_from(["timesteps", "logits", "movement"]), values) | values)
-def test_a_strangers_metadata_never_breaks_the_description(summary):
-    metadata = dict.fromkeys(["sba.gate_summary", "sba.remainders"], json.dumps(summary))
-    facts = describe(random_adapter(SIZES, metadata=metadata))
-    assert json.loads(json.dumps(facts, allow_nan=False))["rank"] == "4"
-
-
-def test_info_tells_what_the_file_is_without_control_characters(tmp_path, capsys):
-    metadata = {"modelspec.trigger_phrase": "sks\x1b[2J", "sba.training": '{"steps": 7}'}
-    adapter = random_adapter(
-        SIZES, rank=[2, 5], basis_names=("ink", "oil", "wax"), metadata=metadata
-    )
-    save_adapter(adapter, tmp_path / "a.safetensors")
-    main(["info", str(tmp_path / "a.safetensors")])
-    printed = capsys.readouterr().out
-    for fact in ("2 to 5", "ink, oil, wax", "attention (2 layers)", "sks?[2J", "steps=7"):
-        assert fact in printed
