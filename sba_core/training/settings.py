@@ -30,7 +30,7 @@ class Settings:
     """Nodes show these in this order and workflows store values by place: add new ones last."""
 
     steps: int = setting(
-        1000, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80.",
+        -1, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80.",
         -1, MAX_STEPS, changeable=True,
     )  # fmt: skip
     rank: int = setting(8, "How much a look can hold, as a LoRA's rank (dim).", 1, MAX_RANK)
@@ -65,7 +65,7 @@ class Settings:
         False, "All layers of a new look share their bases. It turns adaptive_rank off."
     )
     adaptive_rank: bool = setting(
-        False,
+        True,
         "Moves a new look's rank to the layers that need it, at the same file size. "
         f"It works up to rank {MAX_RANK // 2}.",
     )

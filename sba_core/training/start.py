@@ -1,66 +1,123 @@
-"""The adapter that a run starts from."""
+"""The look that a run starts from."""
+
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from ..adapter import MAX_RANK, Adapter, Layer, Look, fresh_layer
+from ..adapter import MAX_RANK, Gate, Layer, Look, fresh_layer, weight_shape
 from ..data.examples import Examples
 from ..errors import SBAError
-from ..formula import Activation
 from ..gates.spectrum import band_powers, frequency_gate
 from ..gates.start import author_gate, projected_gate
 from ..sdxl import select
-from .adaptive_rank import GROWTH
+from .adaptive_rank import starting_rank
 from .host import Denoiser
 from .settings import Settings
+
+TURN = 0.4  # how far a new basis is turned from the identity
+LORA_SPREAD = 0.3  # how far the bases that a LoRA is given lie from the identity
 
 
 @torch.no_grad()
 def starting_look(
-    examples: Examples, denoiser: Denoiser, settings: Settings, lora: Look | None = None
+    examples: Examples, denoiser: Denoiser, settings: Settings, start_from: Look | None = None
 ) -> Look:
-    """Fresh, or equal to `lora`: an imported LoRA, whose ranks and layers it then keeps."""
+    """A look that changes nothing yet, or one that does exactly what `start_from` does.
+
+    A LoRA keeps its layers and is given bases and a gate. Any other look is taken as it is.
+    """
     generator = torch.Generator().manual_seed(settings.seed)
-    count, linears = settings.bases, denoiser.linears
     timesteps = torch.arange(0, 1000, 4)
     times = denoiser.embed_time(timesteps.to(denoiser.device)).float().cpu()
     pooled = examples.pooled(example.text for example in examples.some(256))
     z_width = times.shape[1] + pooled.shape[1]
 
-    if lora is None:
-        rank = settings.rank * (GROWTH if settings.adaptive_rank else 1)
-        names = select(linears, settings.targets.split("+"))
-        sizes = {name: (linears[name].in_features, linears[name].out_features) for name in names}
-        layers = {name: fresh_layer(*sizes[name], rank, count, generator) for name in names}
-    elif settings.adaptive_rank:
-        raise SBAError(f"adaptive_rank can't start from {lora.name}, whose ranks are set.")
+    if start_from is None:
+        layers = _new_layers(denoiser, settings, generator)
     else:
-        Adapter((lora,), name=lora.name).check_fits("sdxl", linears, z_width)
-        spread = 0.3
-        layers = {
-            name: _from_lora(layer, count, settings.activation, spread, generator)
-            for name, layer in lora.layers.items()
-        }
-        if (rank := max(layer.rank for layer in layers.values())) > MAX_RANK:
-            raise SBAError(f"{lora.name} would train at rank {rank}; the limit is {MAX_RANK}.")
+        _check_trainable(start_from, denoiser, z_width)
+        if not _is_lora(start_from):
+            return start_from
+        layers = _lora_layers(start_from, settings, generator)
+    if settings.shared_bases:
+        layers = _sharing_bases(layers)
 
+    gate: Gate
     if settings.gate == "author":
-        gate = author_gate(z_width, len(layers), count)
+        gate = author_gate(z_width, len(layers), settings.bases)
     else:
-        gate = projected_gate(times, torch.cat([pooled, examples.dropped()]), count)
-        if settings.gate == "frequency":
-            latents = [examples.cache.latent(example.latent) for example in examples.train[:256]]
-            levels = denoiser.alphas_cumprod[timesteps]
-            gate = frequency_gate(gate, times, levels, band_powers(latents, count))
-    return Look(layers, gate, settings.activation, host_part=lora.host_part if lora else None)
+        gate = projected_gate(times, torch.cat([pooled, examples.dropped()]), settings.bases)
+    if settings.gate == "frequency":
+        latents = [examples.cache.latent(example.latent) for example in examples.train[:256]]
+        levels = denoiser.alphas_cumprod[timesteps]
+        gate = frequency_gate(gate, times, levels, band_powers(latents, settings.bases))
+
+    if start_from is None:
+        return Look(layers, gate, settings.activation)
+    activation = settings.activation
+    return replace(start_from, layers=layers, gate=gate, activation=activation, basis_names=())
 
 
-def _from_lora(
-    lora: Layer, count: int, activation: Activation, spread: float, generator: torch.Generator
-) -> Layer:
+def near_identity(count: int, rank: int, generator: torch.Generator) -> Tensor:
+    """Orthogonal bases `[count, rank, rank]`: the identity, and small turns away from it.
+
+    An even mix of these is nearly the identity, where one of any orthogonal bases halves M.
+    """
+    angles = torch.randn(count - 1, rank, rank, generator=generator) * TURN / rank**0.5
+    return torch.cat([torch.eye(rank)[None], torch.matrix_exp(angles - angles.mT)])
+
+
+def _new_layers(
+    denoiser: Denoiser, settings: Settings, generator: torch.Generator
+) -> dict[str, Layer]:
+    rank, count = starting_rank(settings), settings.bases
+    layers = {}
+    for name in select(denoiser.linears, settings.targets.split("+")):
+        d_out, d_in = weight_shape(denoiser.linears[name])
+        layers[name] = fresh_layer(d_in, d_out, rank, count, generator)
+        if settings.gate != "author":  # whose bases are any orthogonal ones
+            layers[name] = layers[name]._replace(bases=near_identity(count, rank, generator))
+    return layers
+
+
+def _check_trainable(look: Look, denoiser: Denoiser, z_width: int) -> None:
+    if not look.layers:
+        raise SBAError(f"{look.name} has no layer of the UNet that SBA can train.")
+    cause = look.misfit(denoiser.linears, z_width)
+    if cause:
+        raise SBAError(f"{look.name} was made for another model: {cause}.")
+
+
+def _is_lora(look: Look) -> bool:
+    return not look.gated and look.gate.weight is None and look.activation == "none"
+
+
+def _lora_layers(lora: Look, settings: Settings, generator: torch.Generator) -> dict[str, Layer]:
     """`S_k = I + D_k` with `sum D_k = 0`: an even gate gives M = I, yet the bases can part."""
-    down, up = lora.down.float(), lora.up.float() * lora.bases[0].float()
-    if activation == "silu":  # SiLU(h) − SiLU(−h) = h
-        down, up = torch.cat([down, -down]), torch.cat([up, -up], 1)
-    rank = len(down)
-    offsets = torch.randn(count, rank, rank, generator=generator) * spread / rank**0.5
-    return Layer(down, up, torch.eye(rank) + offsets - offsets.mean(0))
+    paired = settings.activation == "silu"
+    highest = max(layer.rank for layer in lora.layers.values()) * (2 if paired else 1)
+    if highest > MAX_RANK:
+        raise SBAError(f"{lora.name} would train at rank {highest}; the limit is {MAX_RANK}.")
+    # The frequency gate starts uneven, so there only equal bases give M = I. It parts them itself.
+    spread = 0 if settings.gate == "frequency" else LORA_SPREAD
+
+    layers = {}
+    for name, layer in lora.layers.items():
+        down, up, basis = layer.down.float(), layer.up.float(), layer.bases[0].float()
+        up = up * basis if layer.diagonal else up @ basis
+        if paired:  # SiLU(h) − SiLU(−h) = h
+            down, up = torch.cat([down, -down]), torch.cat([up, -up], 1)
+        rank = len(down)
+        offsets = torch.randn(settings.bases, rank, rank, generator=generator) * spread / rank**0.5
+        layers[name] = Layer(down, up, torch.eye(rank) + offsets - offsets.mean(0))
+    return layers
+
+
+def _sharing_bases(layers: dict[str, Layer]) -> dict[str, Layer]:
+    """Gives all layers of a rank the first one's bases."""
+    firsts: dict[int, Tensor] = {}
+    shared = {}
+    for name, layer in layers.items():
+        shared[name] = layer._replace(bases=firsts.setdefault(layer.rank, layer.bases))
+    return shared

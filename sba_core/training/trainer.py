@@ -1,9 +1,9 @@
-"""The optimiser step."""
+"""The training step: from a batch to new values of one look."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,15 +12,20 @@ from ..adapter import Look
 from ..data.examples import Examples
 from ..errors import SBAError
 from ..gates.study import TIMESTEPS, z_grid
-from .adaptive_rank import prune, without_pruned
+from . import adaptive_rank, old_state
 from .batches import Batch, Batches
-from .checkpointing import activation_bytes, blocks_to_checkpoint, checkpointed
-from .graphs import Function, Graphed
+from .checkpointing import blocks_to_checkpoint, checkpointed, estimate_activations, free_memory
+from .graphs import Graphed
 from .host import Denoiser
+from .loss_scale import LossScale
+from .optimizer import Optimizer
 from .parameters import Parameters
+from .rates import full_rate, model_width, rate_at
 from .settings import Settings
 
-MAX_BAD_STEPS = 20
+MAX_BAD_STEPS = 20  # in a row
+CHECK_BATCHES = 4
+DIVERGED = 1.2  # times the loss at the start
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,12 @@ class Processes:
 
 
 class Trainer:
+    """Trains one look on a frozen model, a step at a time. `settings.steps` is this look's length.
+
+    A batch follows from the seed and the step alone, so `state` is all that a run needs to go on
+    exactly. On CUDA the forward and backward pass replay as a graph, and a step syncs once.
+    """
+
     def __init__(
         self,
         start: Look,
@@ -41,129 +52,217 @@ class Trainer:
         settings: Settings,
         processes: Processes,
     ) -> None:
-        self.denoiser, self.settings, self.processes = denoiser, settings, processes
+        assert settings.steps >= 0, "Resolve the length with Settings.planned_steps."
         device = denoiser.device
-        paced = settings.gate != "author"
-        self.parameters = Parameters(start, device, settings.shared_bases, paced)
+        self.denoiser = denoiser
+        self.settings = settings
+        self.processes = processes
         self.batches = Batches(examples, denoiser, settings, settings.batch_size * processes.count)
-        self.probes = examples.some(32)
-        times = denoiser.embed_time(TIMESTEPS.to(device))
-        self.grid = z_grid(times, examples.pooled(example.text for example in self.probes))
-        self.probe_z = self.grid.flatten(0, 1).to(device)
         self.losses: list[float] = []  # one for each step taken; NaN for a skipped one
-        self.loss_scale = 2.0**14 if denoiser.dtype == torch.float16 else 1.0
+        self.loss_scale = LossScale(denoiser.dtype)
+        self.prunes = adaptive_rank.is_grown(start, settings)
+        self.rounds_pruned = 0
+        self.width = model_width(denoiser.linears)
+        ranks = [layer.rank for layer in start.layers.values()]
+        self.rank = settings.rank if self.prunes else sum(ranks) / len(ranks)
 
-        # Adam moves each weight by about lr, so a wider layer's output moves further.
-        width = max(m.out_features for name, m in denoiser.linears.items() if "proj_in" in name)
-        self.lr = settings.lr or 0.512 / width
-        # A gate that 0.1.0 fitted to folders stays as it is.
-        fitted = start.gate.shared and start.gate.projection is None
-        self.rates = 1.0, 0.0 if fitted else settings.gate_lr
-        self.trained = self.parameters.weights, self.parameters.gate
-        groups = [{"params": [parameter]} for parameter in self.trained]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, fused=True)
+        self.probes = examples.some(32)  # whose captions show what the gate does
+        pooled = examples.pooled(example.text for example in self.probes)
+        self.grid = z_grid(denoiser.embed_time(TIMESTEPS.to(device)), pooled)  # [T, probes, d_z]
+        self.probe_z = self.grid.flatten(0, 1).to(device)
 
-        self.result = torch.zeros(sum(p.numel() for p in self.trained) + 1, device=device)
-        self.blocks = blocks_to_checkpoint(denoiser, settings.checkpointing, self._memory(examples))
-        self.compute: Function = self._gradients
+        self.parameters = Parameters(start, device, settings.shared_bases)
+        self.blocks = self._plan_memory(examples)
+        self.starting_loss = self._checking_loss()
+        self.optimizer = Optimizer(self.parameters, settings.gate_lr)
+
+        # One batch's gradient, and last its loss: one tensor, for one exchange between processes.
+        self.result = torch.zeros(len(self.parameters.values) + 1, device=device)
+        self.graphs = None
         if settings.cuda_graphs and device.type == "cuda":
-            self.compute = Graphed(self._gradients, device)
+            self.graphs = Graphed(self._differentiate, device, [self.result[:-1], self.result[-1:]])
+
+    @property
+    def lr(self) -> float:
+        """The learning rate at the top of the schedule."""
+        return full_rate(self.settings, self.width, self.rank)
 
     def look(self) -> Look:
+        """A copy of the look as it now is, on the CPU."""
         look = self.parameters.look()
-        return without_pruned(look) if self.settings.adaptive_rank else look
+        return adaptive_rank.without_pruned(look) if self.prunes else look
 
     def step(self) -> float:
-        """Takes one step and returns its loss. A step that isn't finite changes no weight."""
+        """Takes one step and returns its loss. One that isn't finite changes no weight."""
         settings, step = self.settings, len(self.losses)
         total = torch.zeros_like(self.result)
+        differentiate = self.graphs or self._differentiate
         for index in range(step * settings.accumulation, (step + 1) * settings.accumulation):
-            self.compute([*self._batch(index), torch.tensor(self.loss_scale)])
+            differentiate([*self._batch(index), torch.tensor(self.loss_scale.value)])
             total += self.result
         total = self.processes.mean(total.div_(settings.accumulation))
-        gradient = total[:-1].div_(self.loss_scale)
+        gradient = total[:-1].div_(self.loss_scale.value)
         loss, norm = torch.stack([total[-1], gradient.norm()]).tolist()
-        if not math.isfinite(loss + norm):
-            return self._skip()
 
-        if 0 < settings.clip_norm < norm:
-            gradient *= settings.clip_norm / norm
-        pieces = gradient.split([parameter.numel() for parameter in self.trained])
-        for i, group in enumerate(self.optimizer.param_groups):
-            self.trained[i].grad = pieces[i].view_as(self.trained[i])
-            group["lr"] = self.lr * self.rates[i] * rate_at(step, settings)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.losses.append(loss)
-        if settings.adaptive_rank:
-            state = self.optimizer.state[self.parameters.weights]
-            prune(
-                self.parameters, [state["exp_avg"], state["exp_avg_sq"]], step + 1, settings.steps
-            )
-        if self.denoiser.dtype == torch.float16 and len(self.losses) % 500 == 0:
-            self.loss_scale *= 2
-        return loss
+        finite = math.isfinite(loss + norm)
+        if finite:
+            if 0 < settings.clip_norm < norm:
+                gradient *= settings.clip_norm / norm
+            lr = self.lr * rate_at(step, settings)
+            self.optimizer.step(gradient, lr, muon=settings.optimizer == "muon")
+        else:
+            self._check_bad_streak()
+        self.losses.append(loss if finite else math.nan)
+        self.loss_scale.update(len(self.losses), finite)
+        self._prune()
+        return self.losses[-1]
 
-    def _skip(self) -> float:
-        recent = self.losses[1 - MAX_BAD_STEPS :]
-        if len(recent) == MAX_BAD_STEPS - 1 and all(map(math.isnan, recent)):
-            raise SBAError(
-                f"The loss or its gradient was not finite for {MAX_BAD_STEPS} steps in a row, in "
-                f"{self.denoiser.dtype} at a learning rate of {self.lr:g}. Lower the rate, or use "
-                "bf16 or fp32. Those steps changed no weights."
-            )
-        if self.denoiser.dtype == torch.float16:
-            self.loss_scale /= 2
-        self.losses.append(math.nan)
-        return math.nan
+    def close(self) -> None:
+        """Gives back the memory that CUDA graphs hold."""
+        if self.graphs:
+            self.graphs.close()
+
+    def check_finite(self) -> None:
+        """Raises if most steps were skipped, as such a run has not trained what was asked."""
+        skipped = sum(map(math.isnan, self.losses))
+        if skipped > len(self.losses) / 2:
+            raise self._not_finite(f"{skipped} of {len(self.losses)} steps")
+
+    def divergence(self) -> str | None:
+        """A warning if the look does much worse on the run's first batches than at its start."""
+        loss = self._checking_loss()
+        if loss <= DIVERGED * self.starting_loss or not math.isfinite(self.starting_loss):
+            return None
+        return (
+            f"Training has diverged: the loss on the same pictures rose from "
+            f"{self.starting_loss:.3g} to {loss:.3g}, so expect noise in place of the look. "
+            f"Train again with lr well below {self.lr:g}."
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs. The large tensors are the live ones, not copies."""
+        progress = {
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "loss_scale": torch.tensor(self.loss_scale.value),
+        }
+        return self.parameters.state() | self.optimizer.state() | progress
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Goes on from `state`, or raises a ValueError that says what is wrong with it.
+
+        A state that release 0.1.0 stored goes on under AdamW.
+        """
+        if old_state.is_old(state):
+            state = old_state.migrated(state, self.parameters)
+            self.settings = replace(self.settings, optimizer="adamw")
+        self._check_state(state)
+        self.losses[:] = state["losses"].tolist()
+        self.loss_scale.restore(float(state["loss_scale"]))
+        self.parameters.restore(state)
+        self.optimizer.restore(state, steps=sum(map(math.isfinite, self.losses)))
+        self._prune()  # `steps` may have been lowered to where no step is left.
+
+    def _check_state(self, state: dict[str, Tensor]) -> None:
+        for name, ours in self.state().items():
+            if name not in state:
+                raise ValueError(f"it has no {name}")
+            theirs = state[name]
+            shape = (theirs.numel(),) if name == "losses" else ours.shape
+            if theirs.shape != shape or not theirs.is_floating_point():
+                raise ValueError(f"the size or type of its {name} is not this run's")
+            if name != "losses" and not theirs.isfinite().all():
+                raise ValueError(f"there are numbers that are not finite in its {name}")
+
+        losses = state["losses"]
+        impossible = losses.isinf() | (losses < 0)
+        if state["loss_scale"] <= 0 or (state["variance"] < 0).any() or impossible.any():
+            raise ValueError("it holds numbers that no run can give")
+        has_learnt = bool((losses > 0).any())
+        if any(bool(state[name].any()) != has_learnt for name in self.optimizer.state()):
+            raise ValueError("its losses or its optimiser's moments are all zero")
+        for name, layer in self.parameters.layers(state["values"]).items():
+            start = self.parameters.start.layers[name]
+            for saved, first in zip(layer[::2], start[::2], strict=True):  # B may well be zero.
+                if first.any() and not saved.any():
+                    raise ValueError(f"its weights for {name} are all zero")
+
+    def _check_bad_streak(self) -> None:
+        before = self.losses[1 - MAX_BAD_STEPS :]
+        if sum(map(math.isnan, before)) == MAX_BAD_STEPS - 1:
+            raise self._not_finite(f"{MAX_BAD_STEPS} steps in a row")
+
+    def _not_finite(self, steps: str) -> SBAError:
+        return SBAError(
+            f"The loss or its gradient was not finite for {steps}, in {self.denoiser.dtype} at a "
+            f"learning rate of {self.lr:g}. Lower lr, or set precision to bf16 or fp32. "
+            "Those steps changed no weights."
+        )
+
+    def _prune(self) -> None:
+        rounds = adaptive_rank.rounds_due(len(self.losses), self.settings.steps)
+        if self.prunes and rounds > self.rounds_pruned:
+            adaptive_rank.prune(self.optimizer, rounds)
+            self.rounds_pruned = rounds
 
     def _batch(self, index: int) -> Batch:
         """This process's rows."""
-        mine = slice(self.processes.index, None, self.processes.count)
-        return self.batches[index].rows(mine)
+        return self.batches[index].rows(slice(self.processes.index, None, self.processes.count))
 
-    def _gradients(self, inputs: Sequence[Tensor]) -> None:
-        """The whole forward and backward pass, with no sync, so that it can be a CUDA graph."""
+    def _adapted(self, batch: Batch) -> AbstractContextManager[None]:
+        denoiser = self.denoiser
+        z = denoiser.z(batch.timesteps, batch.pooled)
+        return self.parameters.adapted(denoiser.linears, z, denoiser.dtype)
+
+    def _differentiate(self, inputs: Sequence[Tensor]) -> None:
+        """Fills `result` from a batch and the loss scale. It never syncs, so it can be a graph."""
         *tensors, loss_scale = (tensor.to(self.denoiser.device) for tensor in inputs)
         batch = Batch(*tensors)
-        with torch.enable_grad(), self._attached(batch), checkpointed(self.blocks):
+        with torch.enable_grad(), self._adapted(batch), checkpointed(self.blocks):
             loss = (batch.errors(self.denoiser) * batch.weight).mean()
             objective = loss
             if self.settings.sparsity:
-                logits = self.parameters.live_gate().logits(self.probe_z)
+                logits = self.parameters.logits(self.probe_z)
                 objective = loss + self.settings.sparsity * sparsity_penalty(logits)
-            gradients = torch.autograd.grad(objective * loss_scale, self.trained)
-        torch.cat([*(g.flatten() for g in gradients), loss.detach()[None]], out=self.result)
+            (gradient,) = torch.autograd.grad(objective * loss_scale, self.parameters.values)
+        torch.cat([gradient, loss.detach()[None]], out=self.result)
 
-    def _attached(self, batch: Batch) -> AbstractContextManager[None]:
-        denoiser = self.denoiser
-        z = denoiser.z(batch.timesteps, batch.pooled)
-        return self.parameters.attached(denoiser.linears, z, denoiser.dtype)
+    @torch.no_grad()
+    def _checking_loss(self) -> float:
+        """The mean loss on one row of each of the run's first batches."""
+        total = 0.0
+        for index in range(CHECK_BATCHES):
+            row = self.batches[index].rows(slice(1)).to(self.denoiser.device)
+            with self._adapted(row):
+                total += float(row.errors(self.denoiser))
+        return total / CHECK_BATCHES
 
-    def _memory(self, examples: Examples) -> float:
-        """Bytes of activations in the largest batch, scaled up from one small crop.
+    def _plan_memory(self, examples: Examples) -> list[torch.nn.Module]:
+        """The blocks to checkpoint. Raises if the largest batch can't fit.
 
-        This is also the attention call that torch needs before a checkpointed one. Without it,
-        the recomputation picks another backend and raises CheckpointError.
+        Its probes are also the attention call that torch needs before a checkpointed one. Without
+        it, the recomputation picks another backend and raises CheckpointError.
         """
-        probe = self.batches[0].rows(slice(1)).to(self.denoiser.device)
-        probe = probe._replace(noisy=probe.noisy[..., :32, :32])
-        with torch.enable_grad(), self._attached(probe):
-            kept = activation_bytes(self.denoiser, lambda: probe.predicted(self.denoiser))
-        largest = max(example.sizes[-2] * example.sizes[-1] for example in examples.train) / 64
-        return kept * self.settings.batch_size * largest / probe.noisy[0, 0].numel()
+        denoiser, settings = self.denoiser, self.settings
+        row = self.batches[0].rows(slice(1)).to(denoiser.device)
+
+        def forward(side: int) -> None:
+            probe = row._replace(noisy=row.noisy.new_zeros(*row.noisy.shape[:2], side, side))
+            with torch.enable_grad(), self._adapted(probe):
+                probe.predicted(denoiser)
+
+        area = max(math.prod(example.sizes[-2:]) for example in examples.train)
+        activations = estimate_activations(denoiser, forward, area // 64, settings.batch_size)
+        free = free_memory(denoiser.device)
+        look_bytes = self.parameters.values.nbytes
+        return blocks_to_checkpoint(activations, settings.checkpointing, look_bytes, free)
 
 
 def sparsity_penalty(logits: Tensor) -> Tensor:
     """Least where each call uses one basis and all calls together use all. `[G, calls, K]`."""
     each = logits.log_softmax(-1)
     overall = each.logsumexp(1) - math.log(logits.shape[1])
-    return (overall.exp() * overall).sum(-1).mean() - (each.exp() * each).sum(-1).mean()
+    return _entropy(each) - _entropy(overall)
 
 
-def rate_at(step: int, settings: Settings) -> float:
-    """The share of the full learning rate that a step takes."""
-    rising = min(1, (step + 1) / max(1, settings.warmup * settings.steps))
-    done = step / settings.steps
-    falling = {"cosine": math.cos(done * math.pi / 2) ** 2, "linear": 1 - done, "none": 1}
-    return rising * falling[settings.decay]
+def _entropy(log_shares: Tensor) -> Tensor:
+    return -(log_shares.exp() * log_shares).sum(-1).mean()

@@ -1,0 +1,87 @@
+"""The optimiser: Muon for A and B and Adam for the rest, or Adam for everything.
+
+Muon (Keller Jordan and others, 2024) steps along a matrix's momentum with all its singular values
+made equal, so that the weak directions of a low-rank update learn as fast as the strong ones.
+"""
+
+import torch
+from torch import Tensor
+
+from .parameters import Parameters
+
+MOMENTUM, VARIANCE_DECAY, EPSILON = 0.9, 0.99, 1e-8
+MUON_SIZE = 0.4  # root mean square of a step at a rate of 1; near Adam's, so that rates carry over
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's; five rounds lift values from 0.002 to about 1
+
+
+def orthogonalised(stack: Tensor) -> Tensor:
+    """Each matrix of `[n, rank, width]` with its singular values brought to between 0.7 and 1.2.
+
+    This is a Newton-Schulz iteration: unlike an SVD it needs no sync, and runs on any device.
+    Rows of zeros stay zero.
+    """
+    a, b, c = QUINTIC
+    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+def bases_pace(rank: int) -> float:
+    """How many times faster than A and B the bases learn.
+
+    At a low rank their entries are few and large, and at the others' rate would hardly move.
+    """
+    return min(8, max(1, 32 / rank))
+
+
+class Optimizer:
+    """Steps a `Parameters`. Both of Adam's moments are flat tensors laid out as its values are.
+
+    Muon needs only the first; adaptive rank reads the second.
+    """
+
+    def __init__(self, parameters: Parameters, gate_pace: float = 3.0) -> None:
+        self.parameters, self.gate_pace = parameters, gate_pace
+        self.momentum = torch.zeros_like(parameters.values)
+        self.variance = torch.zeros_like(parameters.values)
+        self.steps = 0
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, lr: float, muon: bool = True) -> None:
+        """`gradient` is flat, like the values, and is overwritten."""
+        self.steps += 1
+        self.momentum.lerp_(gradient, 1 - MOMENTUM)
+        self.variance.mul_(VARIANCE_DECAY).addcmul_(gradient, gradient, value=1 - VARIANCE_DECAY)
+
+        parameters = self.parameters
+        flats = parameters.values, gradient, self.momentum, self.variance
+        parts = zip(parameters.kinds, *map(parameters.split, flats), strict=True)
+        for kind, values, direction, momentum, variance in parts:
+            if kind == "factors" and muon:
+                direction.lerp_(momentum, MOMENTUM)  # Nesterov's look ahead
+                size = MUON_SIZE * max(values.shape[1:]) ** 0.5
+                values.sub_(orthogonalised(direction), alpha=lr * size)
+            else:
+                self._adam(values, momentum, variance, lr * self._pace(kind, values))
+
+    def state(self) -> dict[str, Tensor]:
+        return {"momentum": self.momentum, "variance": self.variance}
+
+    def restore(self, state: dict[str, Tensor], steps: int) -> None:
+        self.momentum.copy_(state["momentum"])
+        self.variance.copy_(state["variance"])
+        self.steps = steps
+
+    def _adam(self, values: Tensor, momentum: Tensor, variance: Tensor, lr: float) -> None:
+        spread = (variance / (1 - VARIANCE_DECAY**self.steps)).sqrt_().add_(EPSILON)
+        values.addcdiv_(momentum, spread, value=-lr / (1 - MOMENTUM**self.steps))
+
+    def _pace(self, kind: str, values: Tensor) -> float:
+        if kind == "gate":
+            return self.gate_pace
+        if kind == "bases" and self.parameters.start.gate.shared:  # The author's recipe has none.
+            return bases_pace(values.shape[-1])
+        return 1

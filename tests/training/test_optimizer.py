@@ -1,0 +1,72 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sba_core.adapter import Look, fresh_layer
+from sba_core.gates.start import author_gate
+from sba_core.training.optimizer import MUON_SIZE, Optimizer, orthogonalised
+from sba_core.training.parameters import Parameters
+
+
+def small_parameters(sizes):
+    generator = torch.Generator().manual_seed(0)
+    layers = {str(i): fresh_layer(*size, 3, generator) for i, size in enumerate(sizes)}
+    return Parameters(Look(layers, author_gate(5, len(layers), 3)), torch.device("cpu"))
+
+
+@given(st.integers(1, 12), st.integers(1, 40), st.sampled_from([1e-12, 1.0, 1e9]))
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(rank, width, scale):
+    count = min(rank, width)
+    generator = torch.Generator().manual_seed(rank * width)
+    left = torch.linalg.qr(torch.randn(rank, count, generator=generator)).Q
+    right = torch.linalg.qr(torch.randn(width, count, generator=generator)).Q
+    matrix = left * torch.logspace(0, -2, count) @ right.T * scale
+    inner = left.T @ orthogonalised(matrix[None])[0] @ right
+    assert inner.diag().min() > 0.65 and inner.diag().max() < 1.25
+    torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
+
+
+def test_rows_and_matrices_of_zeros_stay_zero():
+    stack = torch.randn(2, 4, 9)
+    stack[0, 1] = stack[1] = 0
+    result = orthogonalised(stack)
+    assert not result[0, 1].any() and not result[1].any() and result[0, 0].any()
+
+
+def test_adamw_takes_torchs_steps():
+    parameters = small_parameters([(6, 7, 2), (7, 7, 3)])
+    theirs = parameters.values.detach().clone().requires_grad_()
+    peer = torch.optim.AdamW([theirs], 0.01, (0.9, 0.99), weight_decay=0)
+    ours = Optimizer(parameters, gate_pace=1)
+    for _ in range(5):
+        theirs.grad = torch.randn_like(theirs)
+        ours.step(theirs.grad.clone(), 0.01, muon=False)
+        peer.step()
+    torch.testing.assert_close(parameters.values, theirs)
+
+
+def test_muon_steps_each_factor_by_itself_though_it_batches_them():
+    parameters = small_parameters([(16, 16, 2), (16, 24, 2), (24, 16, 4), (16, 16, 2)])
+    before = parameters.values.detach().clone()
+    gradient = torch.randn_like(before)
+    parameters.layers(gradient)["0"].down.mul_(1000)
+    Optimizer(parameters).step(gradient.clone(), 0.01)
+
+    steps = parameters.layers(before - parameters.values.detach())
+    for name, slope in parameters.layers(gradient).items():
+        for step, direction in ((steps[name].down, slope.down), (steps[name].up.T, slope.up.T)):
+            size = 0.01 * MUON_SIZE * direction.shape[1] ** 0.5
+            torch.testing.assert_close(step, size * orthogonalised(direction[None])[0])
+            assert step.square().mean().sqrt() == pytest.approx(0.01 * MUON_SIZE, rel=0.35)
+
+
+def test_more_layers_of_a_shape_add_no_operation_to_a_step():
+    counts = []
+    for layers in (2, 40):
+        parameters = small_parameters([(16, 24, 2)] * layers)
+        optimizer, gradient = Optimizer(parameters), torch.randn_like(parameters.values)
+        with torch.profiler.profile() as profile:
+            optimizer.step(gradient, 0.01)
+        counts.append(sum(event.cpu_parent is None for event in profile.events()))
+    assert counts[0] == counts[1]
