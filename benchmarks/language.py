@@ -1,11 +1,14 @@
 """SBA against PEFT's LoRA on a pretrained language model: `python -m benchmarks.language`.
 
-The text is Python's own language reference, as the standard library ships it.
+The text is Python's own language reference, as the standard library ships it. Finished runs are
+kept under --out, so the command goes on where it stopped.
 """
 
-import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import argparse
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -16,21 +19,43 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sba_core.adapter import linears_of
 from sba_core.integrations.transformers import TARGETS, fresh_look, prompt_z
+from sba_core.training import adaptive_rank
+from sba_core.training.optimizer import Optimizer
 from sba_core.training.parameters import Parameters
+from sba_core.training.rates import full_rate, rate_at
+from sba_core.training.settings import Settings
 
-from .measuring import best_rate, print_table
+from .measuring import print_table
+from .quality_runs import with_spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, LENGTH, BATCH, STEPS, RANK, SEEDS = 12, 48, 2, 60, 4, 2
+WIDTH = 576
+PROMPT, LENGTH = 12, 48  # tokens
+SEEDS = 3
 
-Attached = Callable[[Tensor], AbstractContextManager[object]]
+DEFAULT = Settings(steps=60, rank=4, batch_size=2)
+HALF = replace(DEFAULT, steps=30)
+HALF_RATE = full_rate(HALF, WIDTH, HALF.rank)
+LORA: dict[str, Any] = {"bases": 1, "activation": "none", "adaptive_rank": False}
+PEER = replace(DEFAULT, optimizer="adamw", lr=0.004, **LORA)  # the best of 0.002, 0.004 and 0.008
+ROWS = {  # settings, and how many seeds
+    "No adapter": (replace(DEFAULT, steps=0), 1),
+    "PEFT LoRA, AdamW": (PEER, SEEDS),
+    "SBA, half the steps": (HALF, SEEDS),
+    "The same at half its rate": (replace(HALF, lr=HALF_RATE / 2), 1),
+    "The same at twice its rate": (replace(HALF, lr=HALF_RATE * 2), 1),
+    "SBA": (DEFAULT, SEEDS),
+    "LoRA, Muon, half the steps": (replace(HALF, **LORA), SEEDS),
+}
 
 
+@cache
 def passages() -> tuple[Tensor, Tensor]:
-    """Training and held-out windows, from different halves of the text."""
-    paragraphs = dict.fromkeys(
-        " ".join(p.split()) for text in topics.values() for p in text.split("\n\n")
-    )
+    """Training and held-out windows `[n, LENGTH]`, from different halves of the text."""
+    paragraphs: dict[str, None] = {}  # The topics repeat each other.
+    for text in topics.values():
+        for paragraph in text.split("\n\n"):
+            paragraphs[" ".join(paragraph.split())] = None
     ids = AutoTokenizer.from_pretrained(MODEL)("\n".join(paragraphs), verbose=False).input_ids
     windows = torch.tensor(ids[: len(ids) // LENGTH * LENGTH]).view(-1, LENGTH)
     train, test = windows.tensor_split(2)
@@ -38,65 +63,77 @@ def passages() -> tuple[Tensor, Tensor]:
 
 
 def loss_of(model: Any, ids: Tensor) -> Tensor:
-    """On the tokens after the prompt."""
+    """The cross-entropy of the tokens after the prompt."""
     logits = model(ids[:, :-1], logits_to_keep=LENGTH - PROMPT, use_cache=False).logits
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, PROMPT:].flatten())
 
 
-def with_sba(model: Any, train: Tensor, seed: int) -> tuple[list[list[Any]], Attached]:
-    start = fresh_look(model, prompt_z(model, train[:, :PROMPT]), RANK, seed=seed)
-    parameters, linears = Parameters(start, model.device), linears_of(model)
-
-    def attached(ids: Tensor) -> AbstractContextManager[None]:
-        z = prompt_z(model, ids[:, :PROMPT])
-        return parameters.attached(linears, z, torch.zeros(len(ids), 1), model.dtype)
-
-    return [[parameters.weights], [parameters.gate]], attached
-
-
-def with_lora(model: Any, train: Tensor, seed: int) -> tuple[list[list[Any]], Attached]:
-    get_peft_model(model, LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(TARGETS)))
-    return [[p for p in model.parameters() if p.requires_grad]], lambda _: nullcontext()
-
-
-def run(method: Callable[..., Any], lr: float, seed: int, steps: int = STEPS) -> tuple[float, int]:
-    """The held-out loss, and the number of trained values."""
+def with_sba(model: Any, batches: Tensor, settings: Settings) -> float:
+    """The held-out loss after training with the pack's optimiser, rates and adaptive rank."""
     train, test = passages()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    torch.manual_seed(seed)
-    order = torch.randperm(len(train))[: steps * BATCH].view(steps, BATCH)
-    groups, attached = method(model, train, seed)
-    trained = [p for group in groups for p in group]
-    rated = [
-        {"params": group, "lr": lr * times} for group, times in zip(groups, (1, 3), strict=False)
-    ]
-    optimizer = torch.optim.AdamW(rated, betas=(0.9, 0.99), weight_decay=0)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for ids in train[order]:
-        with attached(ids):
-            loss_of(model, ids).backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+    rank = adaptive_rank.starting_rank(settings)
+    z = prompt_z(model, train[:, :PROMPT])
+    start = fresh_look(model, z, rank, settings.bases, settings.seed)
+    parameters = Parameters(replace(start, activation=settings.activation), model.device)
+    optimizer = Optimizer(parameters, settings.gate_lr)
+
+    def adapted_loss(ids: Tensor) -> Tensor:
+        with parameters.adapted(linears_of(model), prompt_z(model, ids[:, :PROMPT]), model.dtype):
+            return loss_of(model, ids)
+
+    lr = full_rate(settings, WIDTH, settings.rank)
+    for step, ids in enumerate(batches):
+        (gradient,) = torch.autograd.grad(adapted_loss(ids), parameters.values)
+        gradient /= max(1, gradient.norm() / settings.clip_norm)
+        optimizer.step(gradient, lr * rate_at(step, settings))
+        if settings.adaptive_rank:
+            adaptive_rank.prune(optimizer, adaptive_rank.rounds_due(step + 1, settings.steps))
+    with torch.no_grad():
+        return float(adapted_loss(test))
+
+
+def with_peft(model: Any, batches: Tensor, settings: Settings) -> float:
+    """The held-out loss after training PEFT's LoRA with torch's AdamW, on the same schedule."""
+    rank = settings.rank
+    get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=list(TARGETS)))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.99), weight_decay=0)
+    for step, ids in enumerate(batches):
+        loss_of(model, ids).backward()
+        torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm)
+        optimizer.param_groups[0]["lr"] = settings.lr * rate_at(step, settings)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
-    with torch.no_grad(), attached(test):
-        return float(loss_of(model, test)), sum(p.numel() for p in trained)
+    with torch.no_grad():
+        return float(loss_of(model, passages()[1]))
 
 
-def row(name: str, method: Callable[..., Any]) -> list[object]:
-    results: dict[float, tuple[float, int]] = {}
-    lr = best_rate(lambda lr: results.setdefault(lr, run(method, lr, 0))[0], 0.002)
-    losses = [results[lr][0], *(run(method, lr, seed)[0] for seed in range(1, SEEDS))]
-    return [
-        name,
-        f"{results[lr][1]:,}",
-        lr,
-        f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}",
-    ]
+def held_out_loss(record: Path, settings: Settings) -> float:
+    if not record.exists():
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        train = passages()[0]
+        torch.manual_seed(settings.seed)
+        order = torch.randperm(len(train))[: settings.steps * settings.batch_size]
+        batches = train[order.view(settings.steps, settings.batch_size)]
+        method = with_peft if settings.optimizer == "adamw" else with_sba
+        loss = method(model.requires_grad_(False), batches, settings)
+        record.write_text(json.dumps(loss), encoding="utf-8")
+    return json.loads(record.read_bytes())
+
+
+def row(name: str, out: Path) -> list[object]:
+    settings, seeds = ROWS[name]
+    losses = []
+    for seed in range(seeds):
+        losses.append(held_out_loss(out / f"{name} {seed}.json", replace(settings, seed=seed)))
+    rate = full_rate(settings, WIDTH, settings.rank)
+    return [name, settings.steps, f"{rate:.2g}", with_spread(losses, 3), f"{losses[0]:.3f}"]
 
 
 if __name__ == "__main__":
-    base = ["No adapter", 0, "", f"{run(with_sba, 0, 0, steps=0)[0]:.3f}"]
-    methods = {f"PEFT LoRA, rank {RANK}": with_lora, f"SBA, rank {RANK}": with_sba}
-    header = "Method", "Trained values", "Best rate", "Held-out loss"
-    print_table(header, [base, *(row(name, method) for name, method in methods.items())])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("output/language"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    header = "Method", "Steps", "Rate", "Held-out loss", "First seed"
+    print_table(header, (row(name, args.out) for name in ROWS))

@@ -1,152 +1,177 @@
 """SBA against LoRA on the demo model, through the real trainer: `python -m benchmarks.quality`.
 
-Finished runs are kept under --out, so the command goes on where it stopped.
+Finished runs are kept under --out, so the command goes on where it stopped. Empty that folder
+after a change to the trainer. docs/quality.md gives the method.
 """
 
 import argparse
-import json
 import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sba_core.adapter import Adapter
-from sba_core.controls import Controls, solo
-from sba_core.data.cache import Cache
-from sba_core.data.dataset import read_dataset
-from sba_core.data.examples import encode_dataset
-from sba_core.demo.host import DemoHost
-from sba_core.formula import shares
-from sba_core.gates.study import TIMESTEPS, logits_over, movement, z_grid
-from sba_core.training.evaluation import acting, fixed_noise_loss
-from sba_core.training.run import Job, train
+from sba_core.data.pictures import to_picture
+from sba_core.report.drawing import sheet
+from sba_core.training.evaluation import acting, sample
 from sba_core.training.settings import Settings
 
-from .measuring import Silent, best_rate
-from .quality_report import write_report
-from .quality_tasks import SIDE, TASKS, write_task
+from .measuring import best_rate, print_table
+from .quality_runs import DENOISER, HOST, Run, loss_on, with_spread
+from .quality_tasks import PAIR, PROMPTS, SIDE, TASKS, write_tasks
 
-COMMON = Settings(steps=200, batch_size=4, rank=4, resolution=SIDE, holdout=0, samples=0)
-LORA: dict[str, Any] = {"bases": 1, "activation": "none"}
-METHODS: dict[str, dict[str, Any]] = {
-    "LoRA r": LORA,
-    "LoRA 2r": LORA | {"rank": 8},
-    "LoRA 4r": LORA | {"rank": 16},
-    "SBA, the author's recipe": {"gate": "author", "gate_lr": 5},
-    "SBA, default": {},
-    "gate frozen": {"gate_lr": 0},
-    "SiLU off": {"activation": "none"},
-}
-EXTENSIONS: dict[str, dict[str, Any]] = {  # These take the default's learning rate.
-    "sparsity 0.01": {"sparsity": 0.01},
-    "frequency gate": {"gate": "frequency"},
-    "shared bases": {"shared_bases": True},
-    "adaptive rank": {"adaptive_rank": True},
-}
-FIRST_RATE = 0.008
 SEEDS = 3
+FULL = Settings(steps=300, rank=4)
+HALF = replace(FULL, steps=150)
+LORA: dict[str, Any] = {"bases": 1, "activation": "none", "adaptive_rank": False}
 
-host = cache(lambda: DemoHost(torch.device("cpu")))
+PEER_RATES = {  # AdamW's best for a LoRA of each rank, in the order of the tasks
+    4: (0.008, 0.008, 0.008, 0.008, 0.016, 0.008),
+    8: (0.008, 0.004, 0.008, 0.004, 0.008, 0.004),
+    16: (0.004, 0.004, 0.004, 0.004, 0.004, 0.002),
+}
+METHODS = {  # All take the default rate.
+    "SBA 4, 100 steps": replace(FULL, steps=100),
+    "SBA 4, 150 steps": HALF,
+    "SBA 4, 300 steps": FULL,
+    "LoRA 4, Muon, 150 steps": replace(HALF, **LORA),
+    "LoRA 4, Muon, adaptive rank, 150 steps": replace(HALF, bases=1, activation="none"),
+    "LoRA 8, Muon, 150 steps": replace(HALF, rank=8, **LORA),
+}
+OPTIONS = {
+    "The defaults": HALF,
+    "adaptive_rank off": replace(HALF, adaptive_rank=False),
+    "sparsity 0.002": replace(HALF, sparsity=0.002),
+    "gate frequency": replace(HALF, gate="frequency"),
+    "gate author, gate_lr 5": replace(HALF, gate="author", gate_lr=5),
+    "gate_lr 0": replace(HALF, gate_lr=0),
+    "shared_bases": replace(HALF, shared_bases=True),
+    "activation none": replace(HALF, activation="none"),
+}
+OPTION_TASKS = ("four_styles", "photographs")
+
+Row = list[object]
 
 
-def score(
-    folder: Path, adapter: Adapter | None, controls: Controls | None = None, limit: int = 99
-) -> float:
-    encoded, denoiser = Cache(folder.parent / "cache", host()), host().denoiser(torch.float32)
-    examples = encode_dataset(read_dataset(folder), encoded, SIDE, 0, Silent().progress).train
-    chosen = examples[:: -(-len(examples) // limit)]
-    return fixed_noise_loss(chosen, encoded, denoiser, acting(denoiser, adapter, controls))
+def seeded(run: Run) -> list[Run]:
+    return [run.with_seed(seed) for seed in range(SEEDS)]
 
 
-def measure(folder: Path, method: str, lr: float, seed: int) -> dict[str, Any]:
-    output = folder / "runs" / f"{method} {lr:g} {seed}.safetensors"
-    record = output.with_suffix(".json")
-    if record.exists():
-        return json.loads(record.read_bytes())
-    settings = replace(COMMON, lr=lr, seed=seed, **(METHODS | EXTENSIONS)[method])
-    dataset, began = read_dataset(folder / "train"), time.process_time()
-    adapter, _ = train(
-        Job(host(), dataset, settings, output, folder / "cache", "overwrite"), Silent()
-    )
-    seconds = time.process_time() - began
+def cell(run: Run, part: str = "test") -> str:
+    return with_spread([each.loss(part) for each in seeded(run)])
 
-    captions = sorted({picture.caption for picture in read_dataset(folder / "test").pictures})
-    pooled = torch.stack([host().encode_text(caption)[1] for caption in captions])
-    grid = z_grid(host().denoiser(torch.float32).embed_time(TIMESTEPS), pooled)
-    result = {
-        "lr": lr,
-        "file": output.name,
-        "loss": score(folder / "test", adapter),
-        "seconds": seconds,
-        "parameters": parameters(adapter),
-        "movement": movement(adapter.gate, grid),
-        "top share": float(shares(logits_over(adapter.gate, grid), "softmax").amax(-1).mean()),
+
+def peer(task: Path, rank: int, lr: float = 0) -> Run:
+    """A LoRA under AdamW, at its best rate unless one is given."""
+    lr = lr or PEER_RATES[rank][list(TASKS).index(task.name)]
+    return Run(task, replace(FULL, rank=rank, optimizer="adamw", lr=lr, **LORA))
+
+
+def contenders(task: Path) -> dict[str, Run]:
+    runs = {f"LoRA {rank}, AdamW, 300 steps": peer(task, rank) for rank in PEER_RATES}
+    return runs | {name: Run(task, settings) for name, settings in METHODS.items()}
+
+
+def loss_rows(out: Path) -> Iterator[Row]:
+    yield ["No adapter", "", *(f"{loss_on(out / task / 'test'):.1f}" for task in TASKS)]
+    by_task = [contenders(out / task) for task in TASKS]
+    for name in by_task[0]:
+        cells = [cell(runs[name]) for runs in by_task]
+        size = statistics.mean(runs[name].size() for runs in by_task)
+        yield [name, f"{size / 1000:.0f}k", *cells]
+
+
+def option_rows(out: Path) -> Iterator[Row]:
+    for name, settings in OPTIONS.items():
+        runs = [Run(out / task, settings) for task in OPTION_TASKS]
+        cells = [cell(run) for run in runs]
+        figures = [each.gate_figures() for run in runs for each in seeded(run)]
+        yield [name, *cells, *(f"{mean:.2f}" for mean in torch.tensor(figures).mean(0))]
+
+
+def other_prompt_rows(out: Path) -> Iterator[Row]:
+    """What the owl does to ordinary scenes where it acts on them, as a LoRA always does."""
+    task = out / "subject"
+    yield ["No adapter", f"{loss_on(task / 'others'):.1f}"]
+    for name in ("LoRA 4, AdamW, 300 steps", "SBA 4, 150 steps"):
+        yield [name, cell(contenders(task)[name], "others")]
+
+
+def pair_rows(out: Path) -> Iterator[Row]:
+    """Two looks that were trained apart, on pictures that show both."""
+    tasks = [out / name for name in PAIR]
+    alone = [f"{loss_on(task / 'test'):.1f}" for task in tasks]
+    yield ["No adapter", *alone, "", f"{loss_on(out / 'pair' / 'test'):.1f}"]
+    methods = {
+        "LoRA 4, AdamW, 300 steps": peer(out, 4, 0.008).settings,
+        "SBA 4, 150 steps": HALF,
     }
-    if (folder / "others").exists():
-        result["damage"] = score(folder / "others", adapter)
-    if folder.name == "four_styles" and method in ("SBA, default", "sparsity 0.01"):
-        result["distinct"] = distinctness(folder / "test", adapter)
-    record.write_text(json.dumps(result), encoding="utf-8")
-    return result
+    for name, settings in methods.items():
+        runs = [Run(task, settings) for task in tasks]
+        better, together = [], []
+        for seed in range(SEEDS):
+            looks = [run.with_seed(seed).look() for run in runs]
+            better.append(min(loss_on(out / "pair" / "test", look) for look in looks))
+            together.append(loss_on(out / "pair" / "test", *looks))
+        yield [name, *map(cell, runs), with_spread(better), with_spread(together)]
 
 
-def parameters(adapter: Adapter) -> int:
-    """All that the file holds. With one basis the gate is idle, and a LoRA has none."""
-    if adapter.num_bases == 1:
-        return sum(layer.down.numel() + layer.up.numel() for layer in adapter.layers.values())
-    return sum(tensor.numel() for tensor in adapter.tensors())
+def rate_rows(out: Path) -> Iterator[Row]:
+    """Finds `PEER_RATES` again, by the first seed."""
+
+    def tuned(task: Path, rank: int) -> float:
+        return best_rate(lambda lr: peer(task, rank, lr).loss(), peer(task, rank).settings.lr)
+
+    for rank in PEER_RATES:
+        yield [rank, *(tuned(out / task, rank) for task in TASKS)]
 
 
-def distinctness(folder: Path, adapter: Adapter) -> float:
-    """Over the styles: the mean slider's loss, divided by the best slider's."""
-    alone = [Controls(sliders=solo(k, adapter)) for k in range(adapter.num_bases)]
-    losses = torch.tensor(
-        [
-            [score(style, adapter, c, 2) for c in alone]
-            for style in folder.iterdir()
-            if style.name != "cache"
-        ]
-    )
-    return float((losses.mean(1) / losses.amin(1)).mean())
+def draw_samples(out: Path) -> None:
+    """For each task, one picture from the base model and from each of five methods."""
+    shown = [f"LoRA {rank}, AdamW, 300 steps" for rank in (4, 16)]
+    shown += [f"SBA 4, {steps} steps" for steps in (100, 150, 300)]
+    pictures = []
+    for task, prompt in PROMPTS.items():
+        prompts = [HOST.encode_text(text) for text in ("", prompt)]
+        runs = contenders(out / task)
+        for adapter in (None, *(Adapter((runs[name].look(),)) for name in shown)):
+            latent = sample(DENOISER, acting(DENOISER, adapter), prompts, SIDE, 0, HOST.guidance)
+            pictures.append(to_picture(HOST.decode(latent)[0]))
+    labels = ["No adapter", *shown] * len(PROMPTS)
+    sheet(pictures, labels).save(out / "quality-samples.jpg", quality=90)
 
 
-def tuned_rate(folder: Path, method: str) -> float:
-    """By the first seed. It may be lucky at the edge of divergence, so the rest may overrule."""
-
-    def mean_loss(lr: float, seeds: int = 1) -> float:
-        return statistics.mean(measure(folder, method, lr, seed)["loss"] for seed in range(seeds))
-
-    best = best_rate(mean_loss, FIRST_RATE)
-    if mean_loss(best / 2) < mean_loss(best, SEEDS):
-        return min(best, best / 2, key=lambda lr: mean_loss(lr, SEEDS))
-    return best
-
-
-def run_task(folder: Path) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    write_task(folder.name, folder)
-    rates = {method: tuned_rate(folder, method) for method in METHODS}
-    rates |= dict.fromkeys(EXTENSIONS, rates["SBA, default"])
-    runs = {m: [measure(folder, m, lr, seed) for seed in range(SEEDS)] for m, lr in rates.items()}
-    base = {
-        part.name: score(part, None)
-        for part in (folder / "test", folder / "others")
-        if part.exists()
+def main() -> None:
+    task_names = [task.replace("_", " ") for task in TASKS]
+    option_tasks = [task.replace("_", " ") for task in OPTION_TASKS]
+    gate_columns = ["Moves with the step", "With the prompt", "Top share"]
+    tables = {
+        "losses": (["Method", "Values", *task_names], loss_rows),
+        "options": (["Setting", *option_tasks, *gate_columns], option_rows),
+        "others": (["Method", "Other prompts"], other_prompt_rows),
+        "pair": (["Method", *PAIR, "Both, by the better look", "Both, by both"], pair_rows),
+        "rates": (["Rank", *task_names], rate_rows),
     }
-    return {"runs": runs, "base": base}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("output/quality"))
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=[*tables, "samples"],
+        default=["losses", "options", "others", "pair", "samples"],
+    )
+    args = parser.parse_args()
+    write_tasks(args.out)
+    for part in args.parts:
+        if part == "samples":
+            draw_samples(args.out)
+        else:
+            header, rows = tables[part]
+            print_table(header, rows(args.out))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("output/quality"))
-    parser.add_argument("--jobs", type=int, default=2, help="tasks to run at once, on a core each")
-    args = parser.parse_args()
-    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
-        results = pool.map(run_task, [args.out / task for task in TASKS])
-        write_report(dict(zip(TASKS, results, strict=True)), args.out, host())
+    main()

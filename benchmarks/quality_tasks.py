@@ -1,4 +1,7 @@
-"""The quality benchmark's datasets. Each has `train` and `test`; the subject's has `others` too."""
+"""The quality benchmark's datasets. Each has `train` and `test`; the subject's has `others` too.
+
+No default of SBA's was chosen on `textures` or `pixel_art`.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +20,7 @@ SURFACES = {"brick": "darkred", "grass": "darkgreen", "gravel": "navy"}  # the s
 
 
 def one_style(folder: Path, seed: int) -> None:
+    """Each task writes its training pictures for seed 0, and its test pictures for seed 1."""
     styles.write_pictures(folder, styles.blueprint, 24, seed, SIDE)
 
 
@@ -87,14 +91,33 @@ def _plain(scene: Scene) -> Scene:
     return scene
 
 
+def _rim(scene: Scene) -> Scene:
+    return replace(scene, outline=(255, 255, 255))
+
+
+def _sunset_and_rim(scene: Scene) -> Scene:
+    return _rim(styles.sunset(scene))
+
+
 TASKS = {
     task.__name__: task
     for task in (one_style, four_styles, photographs, subject, textures, pixel_art)
 }
+PROMPTS = {  # for sample pictures
+    "one_style": "a red heart in the meadow",
+    "four_styles": "a green star in the desert, neon",
+    "subject": "an owl in the snow",
+    "pixel_art": "a red heart in the meadow, pixel art",
+}
+PAIR = {"sunset": styles.sunset, "rim": _rim}  # two looks that are trained apart, by their words
 
 
-def write_task(task: str, folder: Path) -> None:
+def write_tasks(out: Path) -> None:
+    """A folder for each task and each look of the pair, and `pair`, whose pictures show both."""
     for seed, part in enumerate(("train", "test")):
-        TASKS[task](folder / part, seed)
-    if task == "subject":
-        styles.write_pictures(folder / "others", _plain, 24, side=SIDE)
+        for name, task in TASKS.items():
+            task(out / name / part, seed)
+        for word, style in PAIR.items():
+            styles.write_pictures(out / word / part, style, 12 if seed else 24, seed, SIDE, word)
+    styles.write_pictures(out / "pair" / "test", _sunset_and_rim, 12, 1, SIDE, ", ".join(PAIR))
+    styles.write_pictures(out / "subject" / "others", _plain, 24, side=SIDE)

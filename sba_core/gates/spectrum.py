@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..adapter import Gate
-from .fit import fit_gate
+
+WEIGHT_DECAY = 1e-3
 
 
 def band_powers(latents: list[Tensor], bands: int) -> Tensor:
@@ -34,5 +36,30 @@ def frequency_gate(gate: Gate, times: Tensor, alphas_cumprod: Tensor, powers: Te
     wanted = (-2 * snr.clamp(min=1e-12).log().abs()).softmax(1)
     width = times.shape[1]
     u = (times - gate.center[:width]) @ gate.projection[:, :width].T
-    fitted = fit_gate(u, wanted, "softmax", 1e-3)
-    return replace(gate, weight=fitted.weight, bias=fitted.bias)
+    weight, bias = _fitted(u, wanted)
+    return replace(gate, weight=weight[None], bias=bias[None])
+
+
+def _fitted(u: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight `[K, d_u]` and bias `[K]` whose softmax on u `[T, d_u]` is nearest `wanted`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        u, wanted = u.double().clone(), wanted.double().clone()
+        center = u.mean(0)
+        spread = (u - center).norm(dim=1).square().mean().sqrt().clamp(min=1e-6)
+        u = (u - center) / spread
+        weight = u.new_zeros(wanted.shape[1], u.shape[1], requires_grad=True)
+        bias = u.new_zeros(wanted.shape[1], requires_grad=True)
+        optimizer = torch.optim.LBFGS(
+            [weight, bias], max_iter=200, history_size=20, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            misfit = F.cross_entropy(F.linear(u, weight, bias), wanted)
+            loss = misfit + WEIGHT_DECAY * weight.square().sum()
+            loss.backward()
+            return loss
+
+        optimizer.step(objective)
+        unscaled = weight.detach() / spread
+        return unscaled.float(), (bias.detach() - unscaled @ center).float()

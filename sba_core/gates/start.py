@@ -21,11 +21,12 @@ def projected_gate(times: Tensor, pooled: Tensor, bases: int) -> Gate:
 
 
 def author_gate(z_width: int, layers: int, bases: int) -> Gate:
+    """An even gate for each layer, on the raw z."""
     return Gate(torch.zeros(layers, bases), torch.zeros(layers, bases, z_width))
 
 
 def whitening(points: Tensor, count: int) -> Tensor:
-    """Rows that whiten the largest `count` directions.
+    """Rows `[count or fewer, d]` that whiten the largest directions of `points` `[n, d]`.
 
     A direction is never scaled up past a floor set by the embedding's size. With near-identical
     captions, the gate would otherwise be thrown about by any prompt that it hasn't seen.

@@ -1,6 +1,7 @@
 """The look that a run starts from."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,25 +60,29 @@ def starting_look(
     return replace(start_from, layers=layers, gate=gate, activation=activation, basis_names=())
 
 
-def near_identity(count: int, rank: int, generator: torch.Generator) -> Tensor:
-    """Orthogonal bases `[count, rank, rank]`: the identity, and small turns away from it.
+def new_layer(
+    linear: Any, rank: int, bases: int, generator: torch.Generator, near: bool = True
+) -> Layer:
+    """`B = 0`, `S_1 = I` and the other bases orthogonal: if `near`, small turns away from I.
 
-    An even mix of these is nearly the identity, where one of any orthogonal bases halves M.
+    An even mix of those is nearly the identity, where one of any orthogonal bases halves M.
     """
-    angles = torch.randn(count - 1, rank, rank, generator=generator) * TURN / rank**0.5
-    return torch.cat([torch.eye(rank)[None], torch.matrix_exp(angles - angles.mT)])
+    d_out, d_in = weight_shape(linear)
+    layer = fresh_layer(d_in, d_out, rank, bases, generator)
+    if near:
+        angles = torch.randn(bases - 1, rank, rank, generator=generator) * TURN / rank**0.5
+        layer.bases[1:] = torch.matrix_exp(angles - angles.mT)
+    return layer
 
 
 def _new_layers(
     denoiser: Denoiser, settings: Settings, generator: torch.Generator
 ) -> dict[str, Layer]:
-    rank, count = starting_rank(settings), settings.bases
+    rank = starting_rank(settings)
+    near = settings.gate != "author"
     layers = {}
     for name in select(denoiser.linears, settings.targets.split("+")):
-        d_out, d_in = weight_shape(denoiser.linears[name])
-        layers[name] = fresh_layer(d_in, d_out, rank, count, generator)
-        if settings.gate != "author":  # whose bases are any orthogonal ones
-            layers[name] = layers[name]._replace(bases=near_identity(count, rank, generator))
+        layers[name] = new_layer(denoiser.linears[name], rank, settings.bases, generator, near)
     return layers
 
 

@@ -73,7 +73,7 @@ class Trainer:
 
         self.parameters = Parameters(start, device, settings.shared_bases)
         self.blocks = self._plan_memory(examples)
-        self.starting_loss = self._checking_loss()
+        self.starting_loss = self.checking_loss()
         self.optimizer = Optimizer(self.parameters, settings.gate_lr)
 
         # One batch's gradient, and last its loss: one tensor, for one exchange between processes.
@@ -128,9 +128,19 @@ class Trainer:
         if skipped > len(self.losses) / 2:
             raise self._not_finite(f"{skipped} of {len(self.losses)} steps")
 
+    @torch.no_grad()
+    def checking_loss(self) -> float:
+        """The mean loss on one row of each of the run's first batches."""
+        total = 0.0
+        for index in range(CHECK_BATCHES):
+            row = self.batches[index].rows(slice(1)).to(self.denoiser.device)
+            with self._adapted(row):
+                total += float(row.errors(self.denoiser))
+        return total / CHECK_BATCHES
+
     def divergence(self) -> str | None:
         """A warning if the look does much worse on the run's first batches than at its start."""
-        loss = self._checking_loss()
+        loss = self.checking_loss()
         if loss <= DIVERGED * self.starting_loss or not math.isfinite(self.starting_loss):
             return None
         return (
@@ -152,10 +162,12 @@ class Trainer:
 
         A state that release 0.1.0 stored goes on under AdamW.
         """
-        if old_state.is_old(state):
+        is_old = old_state.is_old(state)
+        if is_old:
             state = old_state.migrated(state, self.parameters)
-            self.settings = replace(self.settings, optimizer="adamw")
         self._check_state(state)
+        if is_old:
+            self.settings = replace(self.settings, optimizer="adamw")
         self.losses[:] = state["losses"].tolist()
         self.loss_scale.restore(float(state["loss_scale"]))
         self.parameters.restore(state)
@@ -225,16 +237,6 @@ class Trainer:
                 objective = loss + self.settings.sparsity * sparsity_penalty(logits)
             (gradient,) = torch.autograd.grad(objective * loss_scale, self.parameters.values)
         torch.cat([gradient, loss.detach()[None]], out=self.result)
-
-    @torch.no_grad()
-    def _checking_loss(self) -> float:
-        """The mean loss on one row of each of the run's first batches."""
-        total = 0.0
-        for index in range(CHECK_BATCHES):
-            row = self.batches[index].rows(slice(1)).to(self.denoiser.device)
-            with self._adapted(row):
-                total += float(row.errors(self.denoiser))
-        return total / CHECK_BATCHES
 
     def _plan_memory(self, examples: Examples) -> list[torch.nn.Module]:
         """The blocks to checkpoint. Raises if the largest batch can't fit.

@@ -1,17 +1,17 @@
 """On weights that somebody else pretrained."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.language import MODEL
-from sba_core.adapter import linears_of
+from sba_core.adapter import Adapter, linears_of
 from sba_core.file_format import load_adapter, save_adapter
-from sba_core.integrations.transformers import adapted, fresh_look, prompt_z
+from sba_core.integrations.transformers import FAMILY, adapted, fresh_look, prompt_z
+from sba_core.training.optimizer import Optimizer
 from sba_core.training.parameters import Parameters
 from tests.adapters import random_adapter
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,8 @@ def test_generation_is_the_same_with_the_kv_cache_and_for_a_row_alone(model, pro
     sizes = {
         n: (layer.down.shape[1], len(layer.up)) for n, layer in fresh_look(model, z).layers.items()
     }
-    adapter = random_adapter(sizes, z.shape[1], family="causal_lm", size=0.3)
-    adapter = replace(adapter, gate=replace(adapter.gate, weight=20 * adapter.gate.weight))
+    adapter = random_adapter(sizes, z.shape[1], family=FAMILY, size=0.3)
+    adapter.looks[0].gate.weight.mul_(20)  # so that the two prompts get other shares
     options = {"max_new_tokens": 5, "do_sample": False, "num_beams": beams}
     with adapted(model, adapter, z):
         cached, uncached = (
@@ -56,13 +56,12 @@ def test_it_learns_through_the_same_file_and_no_later_token_leaks(model, prompts
         prompt_z(model, ids, mask),
     )
     parameters = Parameters(fresh_look(model, z), model.device)
-    optimizer = torch.optim.Adam([parameters.weights, parameters.gate], 1e-2)
+    optimizer = Optimizer(parameters)
     for _ in range(8):
-        with parameters.attached(linears_of(model), z, torch.zeros(2, 1), model.dtype):
-            model(ids, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    save_adapter(parameters.adapter(), tmp_path / "a.safetensors")
+        with parameters.adapted(linears_of(model), z, model.dtype):
+            loss = model(ids, labels=labels).loss
+        optimizer.step(*torch.autograd.grad(loss, parameters.values), lr=1e-2)
+    save_adapter(Adapter((parameters.look(),), FAMILY), tmp_path / "a.safetensors")
     adapter, other, outputs = load_adapter(tmp_path / "a.safetensors"), ids.clone(), []
     other[:, -1] += 1
     for tokens in (ids, other):

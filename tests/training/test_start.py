@@ -10,7 +10,7 @@ from sba_core.controls import Controls
 from sba_core.errors import SBAError
 from sba_core.sampling.stack import Stack
 from sba_core.sdxl import select
-from sba_core.training.start import near_identity
+from sba_core.training.start import new_layer
 from tests.trainers import random_examples, stepped, trainer_for
 
 Z_WIDTH = 1536
@@ -99,7 +99,7 @@ def test_a_look_that_cannot_be_trained_here_is_refused(examples, denoiser):
 
 
 def test_new_bases_are_orthogonal_and_distinct_and_an_even_mix_keeps_its_size():
-    bases = near_identity(4, 16, torch.Generator().manual_seed(0))
+    bases = new_layer(torch.nn.Linear(3, 3), 16, 4, torch.Generator().manual_seed(0)).bases
     torch.testing.assert_close(bases @ bases.mT, torch.eye(16).expand(4, -1, -1))
     assert torch.equal(bases[0], torch.eye(16)) and len(bases.unique(dim=0)) == 4
     assert torch.linalg.svdvals(bases.mean(0)).min() > 0.7
