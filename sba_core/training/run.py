@@ -20,12 +20,13 @@ from ..errors import SBAError
 from ..file_format import load_adapter, save_adapter
 from ..gates.study import Movement, movement
 from ..storage import digest, refuse_existing
+from .batches import steps_in_epoch
 from .evaluation import EncodedPrompt, acting, fixed_noise_loss, sample
 from .host import Host, compute_dtype
 from .publishing import published, with_named_bases
 from .settings import Settings
 from .start import starting_look
-from .state import load_state, save_state, state_path
+from .state import load_state, save_state, settings_of_old_run, state_path
 from .trainer import Processes, Trainer
 
 IfExists = Literal["stop", "resume", "overwrite"]
@@ -105,6 +106,11 @@ class _Run:
         if settings.sample_prompt:
             self.prompts = [cache.add_caption(settings.sample_prompt)]
 
+        epoch = steps_in_epoch(examples, settings, job.processes.count)
+        settings = replace(settings, steps=settings.planned_steps(epoch))
+        if job.if_exists == "resume" and state_path(job.output).exists():
+            settings = settings_of_old_run(state_path(job.output), settings)
+
         self.denoiser = denoiser = host.denoiser(compute_dtype(settings.precision, host.device))
         start = starting_look(examples, denoiser, settings, job.lora)
         self.trainer = Trainer(start, examples, denoiser, settings, job.processes)
@@ -123,8 +129,8 @@ class _Run:
 
     def _resume(self) -> None:
         output = self.job.output
-        load_state(state_path(output), self.trainer, self.identity)
-        if output.exists() and load_adapter(output).metadata.get("sba.run") != self.run_id:
+        saved = load_state(state_path(output), self.trainer, self.identity)
+        if output.exists() and load_adapter(output).metadata.get("sba.run") != digest(saved):
             refuse_existing(output)  # Another adapter has taken the name since.
 
     def finish(self) -> tuple[Adapter, list[float]]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ..errors import SBAError
-from ..storage import parse_json, read_tensors, write_tensors
+from ..storage import parse_json, read_header, read_tensors, write_tensors
+from .settings import Settings
 from .trainer import Trainer
 
 VERSION = "1"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def state_path(output: Path) -> Path:
@@ -20,25 +20,22 @@ def state_path(output: Path) -> Path:
     return output.with_suffix(".sba-state")
 
 
+def settings_of_old_run(path: Path, settings: Settings) -> Settings:
+    """A run of 0.1.0 goes on under AdamW, and with adaptive rank only if it began so."""
+    saved = parse_json(read_header(path)[1].get("sba.run"))
+    if not isinstance(saved, dict) or "optimizer" in saved:
+        return settings
+    return replace(settings, optimizer="adamw", adaptive_rank=bool(saved.get("adaptive_rank")))
+
+
 def save_state(path: Path, trainer: Trainer, run: dict[str, Any]) -> None:
     """`run` holds what must not change when the run is resumed."""
-    parameters = trainer.parameters
-    tensors = {
-        "weights": parameters.weights,
-        "gate": parameters.gate,
-        "losses": torch.tensor(trainer.losses, dtype=torch.float64),
-        "loss_scale": torch.tensor(trainer.loss_scale),
-        "model": trainer.denoiser.sample_of_weights(),
-    }
-    gate = parameters.start.gate
-    if gate.projection is not None and gate.center is not None:
-        tensors |= {"projection": gate.projection, "center": gate.center}
-    for i, moments in trainer.optimizer.state_dict()["state"].items():
-        tensors |= {f"adam.{i}.{key}": value for key, value in moments.items()}
+    tensors = trainer.state() | {"model": trainer.denoiser.sample_of_weights()}
     write_tensors(path, tensors, {"sba.state_version": VERSION, "sba.run": json.dumps(run)})
 
 
-def load_state(path: Path, trainer: Trainer, run: dict[str, Any]) -> None:
+def load_state(path: Path, trainer: Trainer, run: dict[str, Any]) -> dict[str, Any]:
+    """Returns `run` as it was saved."""
     tensors, metadata = read_tensors(path)
     saved = parse_json(metadata.get("sba.run"))
     if metadata.get("sba.state_version") != VERSION or not isinstance(saved, dict):
@@ -54,28 +51,7 @@ def load_state(path: Path, trainer: Trainer, run: dict[str, Any]) -> None:
             "Put them back, choose another name, or ask to overwrite."
         )
     try:
-        _restore(trainer, tensors)
-    except (KeyError, RuntimeError) as error:
-        raise SBAError(f"{path.name} is damaged: {error!r}.") from None
-
-
-@torch.no_grad()
-def _restore(trainer: Trainer, tensors: dict[str, torch.Tensor]) -> None:
-    parameters = trainer.parameters
-    parameters.weights.copy_(tensors["weights"].view_as(parameters.weights))
-    parameters.gate.copy_(tensors["gate"].view_as(parameters.gate))
-    if "projection" in tensors:  # Another machine may give the components other signs.
-        gate = replace(
-            parameters.start.gate, projection=tensors["projection"], center=tensors["center"]
-        )
-        parameters.start = replace(parameters.start, gate=gate)
-        parameters.fixed_gate = gate.to(trainer.denoiser.device)
-    trainer.losses = tensors["losses"].tolist()
-    if trainer.loss_scale != 1 and tensors["loss_scale"] != 1:  # Both parts are in fp16.
-        trainer.loss_scale = float(tensors["loss_scale"])
-    optimizer = trainer.optimizer.state_dict()
-    for i, parameter in enumerate(trainer.trained):
-        if f"adam.{i}.step" in tensors:
-            moments = {k: tensors[f"adam.{i}.{k}"].view_as(parameter) for k in MOMENTS}
-            optimizer["state"][i] = {"step": tensors[f"adam.{i}.step"], **moments}
-    trainer.optimizer.load_state_dict(optimizer)
+        trainer.restore(tensors)
+    except ValueError as error:
+        raise SBAError(f"{path.name} is damaged: {error}.") from None
+    return saved

@@ -63,11 +63,10 @@ def test_the_authors_form_has_a_gate_for_each_layer_on_raw_z(examples, denoiser)
 
 
 def test_sparsity_makes_each_call_use_few_bases_and_keeps_all_in_use(examples, denoiser):
-    free, sparse = (
-        used_shares(stepped(trainer_for(examples, denoiser, steps=20, sparsity=sparsity), 20))
-        for sparsity in (0, 0.1)
-    )
-    assert (sparse > 0.05).sum() < 0.7 * (free > 0.05).sum()
+    quick = {"steps": 20, "decay": "none", "gate_lr": 10}
+    free = used_shares(stepped(trainer_for(examples, denoiser, **quick), 20))
+    sparse = used_shares(stepped(trainer_for(examples, denoiser, sparsity=0.1, **quick), 20))
+    assert sparse.amax(-1).mean() > free.amax(-1).mean() + 0.1
     assert sparse.mean((0, 1)).min() > 0.1
     each_its_own = 99 * torch.eye(4)[None]
     assert sparsity_penalty(each_its_own) < sparsity_penalty(each_its_own[:, [0, 0, 0, 0]])
