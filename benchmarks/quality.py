@@ -16,7 +16,7 @@ import torch
 from sba_core.adapter import Adapter
 from sba_core.data.pictures import to_picture
 from sba_core.report.drawing import sheet
-from sba_core.training.evaluation import acting, sample
+from sba_core.training.evaluation import AdaptedModel, EncodedPrompt, sample
 from sba_core.training.settings import Settings
 
 from .measuring import best_rate, print_table
@@ -93,11 +93,13 @@ def option_rows(out: Path) -> Iterator[Row]:
 
 
 def other_prompt_rows(out: Path) -> Iterator[Row]:
-    """What the owl does to ordinary scenes where it acts on them, as a LoRA always does."""
+    """What the owl does to ordinary scenes, whose captions don't name it."""
     task = out / "subject"
     yield ["No adapter", f"{loss_on(task / 'others'):.1f}"]
     for name in ("LoRA 4, AdamW, 300 steps", "SBA 4, 150 steps"):
         yield [name, cell(contenders(task)[name], "others")]
+    waiting = replace(Run(task, HALF).look(), words="owl")
+    yield ["The same, called by the word owl", f"{loss_on(task / 'others', waiting):.1f}"]
 
 
 def pair_rows(out: Path) -> Iterator[Row]:
@@ -133,12 +135,14 @@ def draw_samples(out: Path) -> None:
     """For each task, one picture from the base model and from each of five methods."""
     shown = [f"LoRA {rank}, AdamW, 300 steps" for rank in (4, 16)]
     shown += [f"SBA 4, {steps} steps" for steps in (100, 150, 300)]
+    negative = EncodedPrompt("", *HOST.encode_text(""))
     pictures = []
     for task, prompt in PROMPTS.items():
-        prompts = [HOST.encode_text(text) for text in ("", prompt)]
+        positive = EncodedPrompt(prompt, *HOST.encode_text(prompt))
         runs = contenders(out / task)
         for adapter in (None, *(Adapter((runs[name].look(),)) for name in shown)):
-            latent = sample(DENOISER, acting(DENOISER, adapter), prompts, SIDE, 0, HOST.guidance)
+            model = AdaptedModel(DENOISER, adapter)
+            latent = sample(model, positive, negative, SIDE, 0, HOST.guidance)
             pictures.append(to_picture(HOST.decode(latent)[0]))
     labels = ["No adapter", *shown] * len(PROMPTS)
     sheet(pictures, labels).save(out / "quality-samples.jpg", quality=90)

@@ -16,7 +16,7 @@ from sba_core.demo.host import DemoHost
 from sba_core.file_format import load_adapter, save_adapter
 from sba_core.formula import shares
 from sba_core.gates.study import TIMESTEPS, logits_over, movement, z_grid
-from sba_core.training.evaluation import acting, fixed_noise_loss
+from sba_core.training.evaluation import AdaptedModel, fixed_noise_loss
 from sba_core.training.settings import Settings
 from sba_core.training.start import starting_look
 from sba_core.training.trainer import Processes, Trainer
@@ -35,10 +35,10 @@ def examples_in(folder: Path) -> Examples:
 
 
 def loss_on(folder: Path, *looks: Look) -> float:
-    """The denoising loss × 1000 on the folder's pictures, with all of `looks` acting."""
+    """The denoising loss × 1000 on the folder's pictures, with `looks` added up."""
     examples = examples_in(folder)
-    adapted = acting(DENOISER, Adapter(looks) if looks else None)
-    return 1000 * fixed_noise_loss(examples.train, examples.cache, DENOISER, adapted)
+    model = AdaptedModel(DENOISER, Adapter(looks) if looks else None)
+    return 1000 * fixed_noise_loss(examples.train, examples.cache, DENOISER, model)
 
 
 def with_spread(losses: list[float], digits: int = 1) -> str:
