@@ -17,7 +17,7 @@ from .environment import ROOT, comfyui
 
 # The host's optional files of nodes that are needed here. Loading them all takes seconds.
 EXTRAS = ("hooks", "hypertile", "model_advanced", "model_merging", "pag", "sag", "torch_compile",
-          "easycache", "dataset", "train", "mask")  # fmt: skip
+          "easycache", "dataset", "train", "mask", "clip_sdxl")  # fmt: skip
 
 
 class Comfy:

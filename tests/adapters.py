@@ -50,11 +50,15 @@ def sizes_of(linears, sets=("attention",)):
 
 
 def literal_update(look, name, x, z, strength=1.0, override=0.0, sliders=None):
-    """One row at a time, in fp64, sharing no code with the pack. `strength` may be a list."""
+    """One row at a time, in fp64, sharing no code with the pack.
+
+    `strength` may be a list with one for each row, or a function from their count to such a list.
+    """
     gate, (down, up, bases) = look.gate, (t.double() for t in look.layers[name])
     g = list(look.layers).index(name) if len(gate.bias) > 1 else 0
     w = torch.tensor(sliders or [1.0] * len(bases)).double()
     v = w.abs() / w.abs().sum()
+    strength = strength(len(x)) if callable(strength) else strength
     strengths = strength if isinstance(strength, list) else [strength] * len(x)
     rows = []
     for x_row, u, scale in zip(x.cpu().double(), z.cpu().double(), strengths, strict=True):

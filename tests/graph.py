@@ -15,6 +15,8 @@ PROMPT = "a red heart in the meadow"
 
 
 class DemoGraph:
+    prompt = PROMPT
+
     def __init__(self, comfy):
         self.comfy, self.numbers = comfy, count()
         self.model, self.clip, self.vae = comfy.LoadSBADemoModel()

@@ -5,17 +5,30 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from tests.adapters import assert_same_effect
+from tests.graph import PROMPT
 
 
-def check_beside(demo, patch, rows=lambda name, x, z: z, tolerance=2e-3, **sampling):
+def check_beside(demo, patch, tolerance=2e-3, prompt=PROMPT, **sampling):
     """With the patch before the Load node, and after it."""
     adapter, patched = demo.adapter(), patch(demo.model)
     base = demo.sample(patched, **sampling)
-    with demo.literally(adapter, rows=rows):
+    with demo.literally(adapter, prompt=prompt):
         expected = demo.sample(patched, **sampling)
     for model in (demo.load(adapter, patched), patch(demo.load(adapter))):
         assert_same_effect(demo.sample(model, **sampling), expected, base, tolerance)
     assert torch.equal(demo.sample(demo.model), demo.base)
+
+
+def check_rows(demo, patch, on_negative, **sampling):
+    """A look that only the negative calls must act on just the rows `on_negative(count)`."""
+    look = demo.look(words="owl", bases=1)
+    model, _, clip = demo.comfy.LoadSBAAdapter(
+        model=patch(demo.model), clip=demo.clip, adapter_name=demo.adapter(look).name
+    )
+    base = demo.draw(patch(demo.model), clip, PROMPT, "owl", **sampling)
+    with demo.literally(look, strength=on_negative):
+        expected = demo.draw(patch(demo.model), clip, PROMPT, "owl", **sampling)
+    assert_same_effect(demo.draw(model, clip, PROMPT, "owl", **sampling), expected, base)
 
 
 def test_a_lora_that_also_patches_the_time_mlp(demo, comfy):
@@ -32,15 +45,8 @@ def test_a_bypass_lora(demo, comfy):
 
 def test_a_hook_lora(demo, comfy):
     (hooks,) = comfy.CreateHookLora(lora_name=demo.lora())
-    (positive,) = comfy.ConditioningSetProperties(cond_NEW=demo.text("a star"), hooks=hooks)
+    (positive,) = comfy.ConditioningSetProperties(cond_NEW=demo.text(PROMPT), hooks=hooks)
     check_beside(demo, lambda m: m, positive=positive)
-
-
-def test_regional_prompts_and_prompts_of_other_lengths(demo, comfy):
-    (left,) = comfy.ConditioningSetArea(
-        conditioning=demo.text("a blue star " * 9), width=64, height=128
-    )
-    check_beside(demo, lambda m: m, positive=left + demo.text("a red heart"), side=128)
 
 
 @pytest.mark.parametrize(
@@ -53,14 +59,14 @@ def test_guidance_and_caching_nodes(demo, comfy, node):
 def test_hypertile_repeats_each_row_in_place(demo, comfy):
     counts = set()
 
-    def rows(name, x, z):
-        counts.add(len(x))
-        return z.repeat_interleave(len(x) // len(z), 0)
+    def on_negative(count):
+        counts.add(count)
+        return [1] * (count // 2) + [0] * (count // 2)
 
     def tiled(model):
         return comfy.HyperTile(model=model, tile_size=32, swap_size=1, max_depth=1)[0]
 
-    check_beside(demo, tiled, rows, side=128)
+    check_rows(demo, tiled, on_negative, side=128)
     assert counts == {2, 8}
 
 
@@ -76,7 +82,24 @@ def test_attention_couple_repeats_only_the_positive_rows(demo):
         model.set_model_attn2_output_patch(lambda out, _: torch.cat([out[:2], out[2:4] + out[6:]]))
         return model
 
-    check_beside(demo, coupled, lambda name, x, z: spread(z) if len(x) > len(z) else z, batch=2)
+    check_rows(demo, coupled, lambda count: [1, 1] + [0] * (count - 2), batch=2)
+
+
+def test_a_pack_that_calls_to_k_itself_with_one_row(demo):
+    """As Comfy Couple does, with each region's own text."""
+    block = demo.model.model.diffusion_model.middle_block[1].transformer_blocks[0]
+    region = demo.text("a blue star")[0][0]
+
+    def attend(q, k, v, _):
+        k, v = block.attn2.to_k(region), block.attn2.to_v(region)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    def coupled(model):
+        model = model.clone()
+        model.set_model_attn2_replace(attend, "middle", 0)
+        return model
+
+    check_beside(demo, coupled)
 
 
 def test_patches_that_give_k_and_v_other_inputs(demo):
@@ -147,19 +170,3 @@ def test_torch_compile_makes_one_graph_and_no_slider_recompiles(demo):
         assert_same_effect(demo.sample(demo.load(adapter, compiled, **values)), expected, demo.base)
     assert counter.frame_count == 2 * graphs
     torch._dynamo.reset()
-
-
-def test_two_regions_carry_two_adapters_through_hooks(demo, comfy):
-    adapters = demo.adapter(seed=1), demo.adapter(seed=2)
-    masks = [torch.zeros(1, 64, 64), torch.zeros(1, 64, 64)]
-    masks[0][..., :32] = masks[1][..., 32:] = 1
-    text, regions = demo.text("a star"), []
-    for adapter, mask in zip(adapters, masks, strict=True):
-        (hooks,) = comfy.CreateSBAHook(adapter_name=adapter.name)
-        regions += comfy.ConditioningSetProperties(cond_NEW=text, hooks=hooks, mask=mask)[0]
-    common = demo.load(demo.adapter(seed=3))
-    once = {"steps": 1, "cfg": 1.0}
-    both, base = demo.sample(common, regions, **once), demo.sample(common, text, **once)
-    for adapter, half in zip(adapters, (slice(0, 3), slice(5, 8)), strict=True):
-        alone = demo.sample(demo.load(adapter, common), text, **once)
-        assert_same_effect(both[..., half], alone[..., half], base[..., half])

@@ -1,4 +1,4 @@
-"""The demo model, and the nodes that show what an adapter does."""
+"""The demo model, and what every node must have."""
 
 from itertools import product
 
@@ -41,36 +41,6 @@ def test_the_demo_vae_works_with_the_stock_nodes(demo, comfy):
     (latent,) = comfy.VAEEncodeTiled(vae=demo.vae, pixels=image)
     for decode in (comfy.VAEDecode, comfy.VAEDecodeTiled):
         assert (decode(vae=demo.vae, samples=latent)[0] - image).abs().mean() < 0.03
-
-
-def test_the_sheet_holds_base_adapted_and_each_basis_alone(demo, comfy):
-    name = demo.adapter(bases=2).name
-    model, adapter = comfy.LoadSBAAdapter(model=demo.model, adapter_name=name, basis_1=2)
-    (latent,) = comfy.EmptyLatentImage(width=64, height=64)
-    prompts = {"positive": demo.text("a star"), "negative": demo.text("")}
-    (sheet,) = comfy.SBABasisSheet(
-        model=model, adapter=adapter, latent=latent, vae=demo.vae, steps=3, cfg=2.0, **prompts
-    )
-    models = demo.model, model, demo.load(name, basis_2=0), demo.load(name, basis_1=0)
-    for i, expected in enumerate(models):
-        cell = sheet[0, 7:71, 7 + 71 * i : 71 + 71 * i]
-        torch.testing.assert_close(
-            cell, demo.vae.decode(demo.sample(expected, **prompts))[0], atol=0.003, rtol=0
-        )
-
-
-def test_inspect_plots_and_says_when_a_gate_is_static(demo, comfy):
-    def inspect(name):
-        _, adapter = comfy.LoadSBAAdapter(model=demo.model, adapter_name=name)
-        return comfy.InspectSBAGates(
-            model=demo.model, clip=demo.clip, adapter=adapter, prompt="ink", other_prompt="neon"
-        )
-
-    plots, verdict = inspect("demo_styles.safetensors")
-    assert len(plots) == 4 and not torch.equal(plots[0], plots[1])
-    assert "static" not in verdict
-    assert "static" in inspect(demo.adapter(gate="constant").name)[1]
-    assert len(inspect(demo.adapter(gate="per layer", bases=16).name)[0]) == 4
 
 
 def test_every_node_has_a_help_page_and_every_input_a_tooltip(comfy):

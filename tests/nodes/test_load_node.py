@@ -1,5 +1,7 @@
 """Load SBA Adapter through the real sampler, against the formula applied by plain hooks."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -20,9 +22,16 @@ def test_the_inputs_keep_their_names_and_order(comfy):
         "start_percent",
         "end_percent",
     ]
+    sliders = [f"basis_{k}" for k in range(1, 17)]
     assert list(inputs["required"]) == required
-    assert list(inputs["optional"])[:16] == [f"basis_{k}" for k in range(1, 17)]
-    assert (node.CATEGORY, list(node.RETURN_TYPES)) == ("SBA", ["MODEL", "SBA_ADAPTER"])
+    assert list(inputs["optional"]) == [
+        *sliders,
+        "always_on",
+        "clip",
+        "block_weights",
+        "gate_prompt",
+    ]
+    assert (node.CATEGORY, list(node.RETURN_TYPES)) == ("SBA", ["MODEL", "SBA_ADAPTER", "CLIP"])
 
 
 @pytest.mark.parametrize(
@@ -30,11 +39,11 @@ def test_the_inputs_keep_their_names_and_order(comfy):
     [{}, {"gate": "per layer", "rank": [2, 5]}, {"sets": ("attention", "feed_forward", "time")},
      {"gate": "projected", "rule": "independent", "diagonal": True, "activation": "none"}],
 )  # fmt: skip
-def test_each_row_gets_its_own_mix(demo, form):
+def test_a_lone_looks_sliders_steer_its_bases(demo, form):
     adapter = demo.adapter(**form)
-    sliders = {"basis_1": 0.0, "basis_2": 2.5, "basis_9": 4.0}
+    sliders = {"basis_1": 0.0, "basis_2": -2.5, "basis_9": 4.0}
     model = demo.load(adapter, strength=-0.8, gate_override=0.3, **sliders)
-    with demo.literally(adapter, strength=-0.8, override=0.3, sliders=[0, 2.5, 1]):
+    with demo.literally(adapter, strength=-0.8, override=0.3, sliders=[0, -2.5, 1]):
         expected = demo.sample(demo.model, batch=2)
     assert_same_effect(demo.sample(model, batch=2), expected, demo.sample(demo.model, batch=2))
 
@@ -44,11 +53,26 @@ def test_a_silent_adapter_is_the_base_model_bit_for_bit_and_adds_no_wrapper(demo
     for model in (
         demo.load(demo.adapter(), strength=0),
         demo.load(demo.adapter(rule="independent"), **muted),
+        demo.load(demo.adapter(), **muted),
+        demo.load(demo.adapter(demo.look(), demo.look()), **muted),
     ):
         assert torch.equal(demo.sample(model), demo.base)
         assert "wrappers" not in model.model_options["transformer_options"]
-    with pytest.raises(ValueError, match="all 3 basis sliders are at 0"):
-        demo.load(demo.adapter(), **muted)
+
+
+def test_each_looks_slider_is_its_strength(demo):
+    one, two = demo.look(seed=1), demo.look(seed=2, rank=7, activation="none")
+    model = demo.load(demo.adapter(one, two), strength=0.5, basis_1=3.0, basis_2=-1.0)
+    with demo.literally(one, strength=1.5), demo.literally(two, strength=-0.5):
+        expected = demo.sample(demo.model)
+    assert_same_effect(demo.sample(model), expected, demo.base)
+
+
+@pytest.mark.parametrize("looks", [1, 3])
+def test_all_sliders_at_one_value_equal_that_strength(demo, looks):
+    adapter = demo.adapter(*(demo.look(seed=seed) for seed in range(looks)))
+    slid = demo.load(adapter, basis_1=-0.7, basis_2=-0.7, basis_3=-0.7)
+    assert torch.equal(demo.sample(slid), demo.sample(demo.load(adapter, strength=-0.7)))
 
 
 def test_start_and_end_split_the_schedule_as_two_samplers_would(demo, comfy):
@@ -88,15 +112,18 @@ def test_stacks_add_up_and_sibling_branches_stay_apart(demo):
 
 def test_block_weights_scale_their_blocks(demo, comfy):
     adapter = demo.adapter()
-    (weights,) = comfy.SBABlockWeights(down=0, middle=0.5, up=2, output_blocks_1=0.25)
-    scales = {"input_blocks": 0, "middle_block": 0.5, "output_blocks.1": 0.5, "output_blocks": 2}
+    (weights,) = comfy.SBABlockWeights(
+        down=0.25, middle=0.5, up=2, output_blocks_1=0.25, input_blocks_3=2
+    )
+    scales = {"input_blocks.3": 0.5, "input_blocks": 0.25, "middle_block": 0.5}
+    scales |= {"output_blocks.1": 0.5, "output_blocks": 2}
     layers = {
         name: layer._replace(
             up=layer.up * next(s for key, s in scales.items() if name.startswith(key))
         )
-        for name, layer in adapter.layers.items()
+        for name, layer in adapter.looks[0].layers.items()
     }
-    with demo.literally(replace(adapter, layers=layers)):
+    with demo.literally(replace(adapter.looks[0], layers=layers)):
         expected = demo.sample(demo.model)
     assert_same_effect(demo.sample(demo.load(adapter, block_weights=weights)), expected, demo.base)
 
@@ -154,6 +181,38 @@ def test_saving_a_checkpoint_is_refused_and_spares_the_sibling(demo, tmp_path):
             save(str(tmp_path / "adapted.safetensors"), demo.load(demo.adapter()))
         save(str(tmp_path / "base.safetensors"), demo.model)
     assert [file.name for file in tmp_path.iterdir()] == ["base.safetensors"]
+
+
+def test_merging_an_adapted_model_is_refused_and_spares_the_sibling(demo, comfy):
+    adapted = demo.load(demo.adapter())
+    for second in (adapted, comfy.LoraLoaderModelOnly(model=adapted, lora_name=demo.lora())[0]):
+        with pytest.raises(ValueError, match="can't be merged"):
+            comfy.ModelMergeSimple(model1=demo.model, model2=second, ratio=0.5)
+    (merged,) = comfy.ModelMergeSimple(model1=adapted, model2=demo.model, ratio=0.5)
+    assert_same_effect(demo.sample(merged), demo.sample(adapted), demo.base)
+
+
+def test_nothing_outlives_a_run_but_the_file_and_nothing_outlives_the_model(demo, comfy):
+    def alive(kind):
+        return sum(type(thing).__name__ == kind for thing in gc.get_objects())
+
+    name, model = demo.adapter().name, comfy.LoadSBADemoModel()[0]
+    gc.collect()
+    stacks = alive("Stack")
+    (hooks,) = comfy.CreateSBAHook(adapter_name=demo.adapter().name)
+    (positive,) = comfy.ConditioningSetProperties(cond_NEW=demo.text("a star"), hooks=hooks)
+    adapted, adapter, _ = comfy.LoadSBAAdapter(model=model, adapter_name=name)
+    demo.sample(adapted, positive)
+    assert alive("Stack") == stacks
+
+    file = weakref.ref(adapter)
+    del adapted, adapter
+    demo.host("model_management").unload_all_models()
+    gc.collect()
+    assert file() is not None  # so that a slider reads nothing
+    del model
+    gc.collect()
+    assert file() is None
 
 
 def test_cancel_in_the_middle_of_a_call_leaves_the_model_as_it_was(demo):
