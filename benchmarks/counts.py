@@ -17,18 +17,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sba_core.adapter import Adapter, linears_of
+from sba_core.adapter import Adapter, Look, linears_of
 from sba_core.controls import Controls
-from sba_core.lora.export import kohya_tensors
-from sba_core.sampling import in_place
+from sba_core.sampling import fused
+from sba_core.sampling.factors import Factors
 from sba_core.sampling.stack import Stack
 from scripts.in_process import Comfy
 
-from .adapters import random_adapter
+from .adapters import as_plain_lora, lora_tensors, random_look
 from .measuring import print_table
 from .models import CONTEXT, LABEL, weightless_model
 
 CPU = torch.device("cpu")
+PEER, TORCH, TRITON = "Bypass LoRA", "SBA in torch", "SBA in Triton"
 
 
 class Counting(TorchDispatchMode):
@@ -46,24 +47,27 @@ class Counting(TorchDispatchMode):
             self.note(args, result)
         return result
 
-    def kernel(self, x: Any, ys: Any, *weights: Any) -> None:
+    def add(self, x: Any, ys: Any, factors: Factors) -> bool:
         """Stands in for the Triton kernel: each layer reads x, and reads and writes its y."""
-        self.note([x] * len(ys), ys, ys, weights)
+        self.note([x] * len(ys), ys, ys, tuple(factors))
+        return True
 
 
-def count(kind: str, adapters: list[Adapter]) -> Counting:
+def count(kind: str, looks: list[Look]) -> Counting:
     patcher, counting = weightless_model(), Counting()
     unet = patcher.model.diffusion_model
     with ExitStack() as scope:
-        for adapter in adapters if kind == "bypass" else []:
+        for look in looks if kind == PEER else []:
             load = import_module("comfy.sd").load_bypass_lora_for_models
-            bypassed, _ = load(patcher, None, kohya_tensors(adapter), 0.8, 0)
+            bypassed, _ = load(patcher, None, lora_tensors(look), 0.8, 0)
             bypassed.inject_model()
             scope.callback(bypassed.eject_model)
-        applied = [(adapter, Controls(0.8)) for adapter in adapters]
-        stack = Stack(applied, linears_of(unet), CPU, torch.float16) if "SBA" in kind else None
-        if kind == "SBA kernel":
-            scope.enter_context(patch.dict(in_place._updates, {CPU: counting.kernel}))
+        stack = None
+        if kind in (TORCH, TRITON):
+            terms = Controls(0.8).terms(Adapter(tuple(looks)))
+            stack = Stack(terms, linears_of(unet), CPU, torch.float16)
+        if kind == TRITON:
+            scope.enter_context(patch.object(fused, "kernel_on", lambda _: counting))
         scope.enter_context(torch.no_grad())
         scope.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         sizes = {key: weight.shape for key, weight in unet.state_dict().items()}
@@ -73,30 +77,32 @@ def count(kind: str, adapters: list[Adapter]) -> Counting:
         x, context, y = (
             torch.empty(2, *s).half() for s in ((4, 128, 128), (77, CONTEXT), (LABEL,))
         )
-        timesteps, z = torch.empty(2), torch.empty(2, 2560)
-        acting: AbstractContextManager[object] = stack.acting(z) if stack else nullcontext()
-        with counting, acting:
+        timesteps, z = torch.empty(2), torch.empty(1, 2560)
+        adapted: AbstractContextManager[object] = stack.adapted(z) if stack else nullcontext()
+        with counting, adapted:
             unet(x, timesteps, context, y, transformer_options={})
     return counting
 
 
 def rows() -> Iterator[list[str]]:
     linears, base = linears_of(weightless_model().model.diffusion_model), count("base", [])
-    adapters = [random_adapter(linears, [8], seed=seed) for seed in range(3)]
-    for kind in ("bypass", "SBA torch", "SBA kernel"):
-        row = [kind]
-        for counted in (count(kind, adapters[:1]), count(kind, adapters)):
-            row += [
-                f"{counted.launches - base.launches:,}",
-                f"{(counted.moved - base.moved) / 1e9:.1f}",
-            ]
+    looks = [random_look(linears, [8], seed=seed) for seed in range(3)]
+    cases = {
+        "one look": looks[:1],
+        "ranks 1 to 16, as adaptive rank leaves them": [random_look(linears, range(1, 17))],
+        "three looks": looks,
+        "a mix of three LoRAs": [as_plain_lora(look) for look in looks],
+    }
+    for name, chosen in cases.items():
+        row = [name]
+        for kind in (PEER, TORCH, TRITON):
+            counted = count(kind, chosen)
+            launches, moved = counted.launches - base.launches, counted.moved - base.moved
+            row.append(f"{launches:,} and {moved / 1e9:.1f} GB")
         yield row
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         Comfy(Path(folder))
-        print_table(
-            ["Added at 1024 px, CFG, rank 8", "Launches", "GB", "Three stacked: launches", "GB"],
-            rows(),
-        )
+        print_table(["Launches and bytes added", PEER, TORCH, TRITON], rows())

@@ -35,6 +35,19 @@ def wall_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1e3
 
 
+def cpu_ms(work: Callable[[], object]) -> float:
+    """This process's CPU time, which other programs on the machine disturb least."""
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) * 1e3
+
+
+def median_and_spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and in brackets the range of the middle half."""
+    low, middle, high = statistics.quantiles([*values, *values], n=4, method="inclusive")
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
 def gpu_ms(work: Callable[[], object]) -> float:
     """The time that kernels ran for. Wall time also counts the GPU's waits for Python."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

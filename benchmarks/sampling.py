@@ -5,6 +5,8 @@ Diffusers it is timed against unmerged PEFT.
 """
 
 import argparse
+import math
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,15 +18,15 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from sba_core.adapter import linears_of
+from sba_core.adapter import Adapter, linears_of
 from scripts.in_process import Comfy
 
-from .adapters import random_adapter, save_both
-from .measuring import CUDA, gpu_ms, hardware, print_table, wall_ms
-from .models import CONTEXT, DEVICE, POOLED, diffusers_unet, host_model
+from .adapters import random_look, save_both
+from .measuring import CUDA, cpu_ms, gpu_ms, hardware, median_and_spread, print_table, wall_ms
+from .models import CONTEXT, DEVICE, POOLED, REHEARSAL, diffusers_unet, host_model
 
-STEPS = 8 if CUDA else 3
-SIDE = 1024 if CUDA else 256
+STEPS = 1 if REHEARSAL else 8 if CUDA else 2
+SIDE = 64 if REHEARSAL else 1024 if CUDA else 256
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ GPU_ONLY = [
     replace(MAIN, name="bf16", dtype=torch.bfloat16),
     replace(MAIN, name="TorchCompileModel", compiled=True),
 ]
+REHEARSED = ("rank 8", "three stacked", "Diffusers, against PEFT")
 Clock = Callable[[Callable[[], object]], float]
 Contenders = dict[str, Callable[[Clock], list[float]]]  # Each samples, and times every step.
 
@@ -66,9 +69,9 @@ def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
     bypass, adapted, size = model.clone(), model, 0
     injections = []
     for i in range(case.stack):
-        name = save_both(random_adapter(linears, case.ranks, case.targets, i), files, str(i))
+        name = save_both(random_look(linears, case.ranks, case.targets, i), files, str(i))
         size += (files / "sba" / name).stat().st_size
-        adapted, _ = comfy.LoadSBAAdapter(model=adapted, adapter_name=name, strength=0.8)
+        adapted, *_ = comfy.LoadSBAAdapter(model=adapted, adapter_name=name, strength=0.8)
         lora = load_file(files / "loras" / name)
         one, _ = import_module("comfy.sd").load_bypass_lora_for_models(model, None, lora, 0.8, 0)
         injections += one.injections["bypass_lora"]
@@ -108,17 +111,19 @@ def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
 def in_diffusers(case: Case) -> tuple[Contenders, int]:
     from peft import LoraConfig
 
-    from sba_core.integrations.diffusers import attach, unet_linears
+    from sba_core.integrations.diffusers import attach
+    from sba_core.integrations.diffusers_unet import unet_linears
 
     from .peft_peer import TARGETS
 
     unets = {name: diffusers_unet(case.dtype) for name in ("base", "peer", "sba")}
     unets["peer"].add_adapter(LoraConfig(r=case.ranks[0], target_modules=TARGETS))
-    adapter = random_adapter(unet_linears(unets["sba"]), case.ranks)
+    adapter = Adapter((random_look(unet_linears(unets["sba"]), case.ranks),))
     attach(unets["sba"], adapter, 0.8)
     draw = partial(torch.randn, device=DEVICE, dtype=case.dtype)
     x, context = draw(2, 4, SIDE // 8, SIDE // 8), draw(2, 77, CONTEXT)
-    added = {"text_embeds": draw(2, POOLED), "time_ids": draw(2, 6)}
+    # Under a pipeline, the gate reads the positive prompt on both rows.
+    added = {"text_embeds": draw(1, POOLED).repeat(2, 1), "time_ids": draw(2, 6)}
 
     @torch.no_grad()
     def sample(unet: Any, clock: Clock) -> list[float]:
@@ -129,11 +134,16 @@ def in_diffusers(case: Case) -> tuple[Contenders, int]:
 
 
 def added(contenders: Contenders, clock: Clock, rounds: int) -> list[str]:
-    """Each one's fastest step. The differences are small, and noise only ever adds."""
-    runs = [{name: min(run(clock)) for name, run in contenders.items()} for _ in range(rounds)]
-    base, peer, sba = (min(run[name] for run in runs) for name in ("base", "peer", "sba"))
-    ratio = (sba - base) / (peer - base)
-    return [f"{base:.1f}", f"{peer - base:+.1f}", f"{sba - base:+.1f}", f"{ratio:.2f}"]
+    """The contenders take turns. Each round's added times are against that round's base."""
+    base, peer, sba = [], [], []
+    for _ in range(rounds):
+        fastest = {name: min(run(clock)) for name, run in contenders.items()}
+        base.append(fastest["base"])
+        peer.append(fastest["peer"] - fastest["base"])
+        sba.append(fastest["sba"] - fastest["base"])
+    ratio = statistics.median(sba) / (statistics.median(peer) or math.nan)
+    spreads = [median_and_spread(times) for times in (peer, sba)]
+    return [f"{statistics.median(base):.0f}", *spreads, f"{ratio:.2f}"]
 
 
 def peak_mb(run: Callable[[Clock], object]) -> float:
@@ -148,7 +158,7 @@ def rows(cases: list[Case], rounds: int, scratch: Path) -> Iterator[list[str]]:
         contenders, size = (
             in_diffusers(case) if case.diffusers else in_comfyui(comfy, model_in(case.dtype), case)
         )
-        row = [case.name, *added(contenders, wall_ms, rounds)]
+        row = [case.name, *added(contenders, wall_ms if CUDA else cpu_ms, rounds)]
         if CUDA:
             row += added(contenders, gpu_ms, 1)
             extra = peak_mb(contenders["sba"]) - peak_mb(contenders["base"])
@@ -159,11 +169,13 @@ def rows(cases: list[Case], rounds: int, scratch: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wide", action="store_true", help="other ranks, sizes and formats too")
-    parser.add_argument("--rounds", type=int, default=5 if CUDA else 3)
+    parser.add_argument("--rounds", type=int, default=1 if REHEARSAL else 7)
     args = parser.parse_args()
     header = ["Case", "Base ms", "Peer adds", "SBA adds", "Ratio"]
     header += ["Base GPU ms", "Peer adds", "SBA adds", "Ratio", "Extra MB"] if CUDA else []
     chosen = [MAIN, *(WIDE + (GPU_ONLY if CUDA else []) if args.wide else [])]
+    if REHEARSAL:
+        chosen = [case for case in chosen if case.name in REHEARSED]
     print(f"One step with CFG at {SIDE} px. {hardware()}")
     with tempfile.TemporaryDirectory() as folder:
         print_table(header, rows(chosen, args.rounds, Path(folder)))

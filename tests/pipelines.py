@@ -53,6 +53,7 @@ def tiny_pipeline(folder):
     return pipeline
 
 
-def latents_of(pipeline, prompt="a cat"):
+def latents_of(pipeline, prompt="a cat", **more):
     generator = torch.Generator().manual_seed(0)
-    return pipeline(prompt, num_inference_steps=2, generator=generator, output_type="latent").images
+    settings = {"num_inference_steps": 2, "generator": generator, "output_type": "latent"}
+    return pipeline(prompt, **settings, **more).images

@@ -8,7 +8,7 @@ from typing import Any
 import comfy.hooks
 import comfy.model_management
 import torch
-from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...sba_core.adapter import Adapter
@@ -90,9 +90,10 @@ def _carrying(patcher: Any, carried: list[Applied]) -> Any:
 
 def _set_wrappers(options: dict[str, Any], wanted: bool) -> None:
     for kind, wrapper in WRAPPERS.items():
-        options.get("wrappers", {}).get(kind, {}).pop(KEY, None)
-        if wanted:
-            add_wrapper_with_key(kind, KEY, wrapper, options)
+        if wanted:  # One that is there keeps its place among the others.
+            options.setdefault("wrappers", {}).setdefault(kind, {})[KEY] = [wrapper]
+        else:
+            options.get("wrappers", {}).get(kind, {}).pop(KEY, None)
 
 
 def _around_run(executor: Any, noise: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,9 @@ class Stack:
         if gains or any(value != 1 for row in amounts or [] for value in row):
             whole = [[1.0] * len(self.terms)] * len(z)
             scales = torch.tensor(amounts or whole, dtype=torch.float32).to(z.device)
-        factors = [bank.factors(alphas, gains, scales) for bank in self.banks]
+        # Folded or not, A and B are then one kind of tensor, so `torch.compile` makes one graph.
+        with torch.inference_mode(False):
+            factors = [bank.factors(alphas, gains, scales) for bank in self.banks]
         # Triton launches on the current device.
         with swapped(self._forwards(factors, row_map)), torch.cuda.device_of(z):
             yield logits

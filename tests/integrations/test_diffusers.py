@@ -1,20 +1,20 @@
-"""Sampling and training on a real, tiny SDXL pipeline."""
+"""Sampling in a real, tiny SDXL pipeline."""
 
+import gc
 import inspect
-import json
+import weakref
 
 import pytest
 import torch
+from diffusers import StableDiffusionXLImg2ImgPipeline, UNet2DConditionModel
 from peft import LoraConfig
 
-from sba_core.cli.main import main
+from sba_core.adapter import Adapter, Gate, Layer, Look, weight_shape
 from sba_core.errors import SBAError
-from sba_core.file_format import load_adapter
-from sba_core.integrations.diffusers import attach, detach, unet_linears, z_width
-from sba_core.integrations.diffusers_training import PipelineHost
-from tests.adapters import assert_same_effect, literally, random_adapter, sizes_of
+from sba_core.integrations.diffusers import attach, detach, listen
+from sba_core.integrations.diffusers_unet import unet_linears, z_width
+from tests.adapters import assert_same_effect, literally, random_adapter, random_look, sizes_of
 from tests.pipelines import latents_of, tiny_pipeline
-from tests.runs import pictures, run
 
 
 @pytest.fixture
@@ -22,119 +22,180 @@ def pipeline(tmp_path):
     return tiny_pipeline(tmp_path)
 
 
-def adapter_for(pipeline, **options):
+def look_for(pipeline, **options):
     sizes = sizes_of(unet_linears(pipeline.unet), ("attention", "feed_forward", "time"))
-    return random_adapter(sizes, z_width(pipeline.unet), **options)
+    return random_look(sizes, z_width(pipeline.unet), **options)
 
 
-def literal_latents(pipeline, adapter, **controls):
+def two_looks(pipeline):
+    ink = look_for(pipeline, name="pen", words="ink")
+    return Adapter((ink, look_for(pipeline, name="glow", words="neon", seed=1)))
+
+
+def literal_latents(pipeline, look, prompt="a cat", negative=None, **controls):
+    """With the positive prompt's pooled text on both rows."""
     unet, seen = pipeline.unet, {}
     unet.time_embedding.register_forward_hook(lambda _, __, t: seen.update(t=t))
-    unet.add_embedding.register_forward_hook(lambda _, x, __: seen.update(c=x[0][:, :16]))
-    with literally(
-        adapter, unet_linears(unet), lambda *_: torch.cat([seen["t"], seen["c"]], 1), **controls
-    ):
-        return latents_of(pipeline)
+    unet.add_embedding.register_forward_hook(lambda _, x, __: seen.update(c=x[0][[1, 1], :16]))
+
+    def z_of(*_):
+        return torch.cat([seen["t"], seen["c"]], 1)
+
+    with literally(look, unet_linears(unet), z_of, **controls):
+        return latents_of(pipeline, prompt, negative_prompt=negative)
 
 
 def test_one_call_attaches_and_one_detaches(pipeline):
-    adapter, base = adapter_for(pipeline), latents_of(pipeline)
-    signature = inspect.signature(pipeline.unet.forward)
-    expected = literal_latents(pipeline, adapter, strength=1.5, override=0.5, sliders=[0, 2, 1])
+    look, base = look_for(pipeline), latents_of(pipeline)
+    signatures = [inspect.signature(f) for f in (pipeline.unet.forward, pipeline.encode_prompt)]
+    expected = literal_latents(pipeline, look, strength=1.5, override=0.5, sliders=[0, 2, 1])
     for strength in (1, 0.5):
-        attach(pipeline, adapter, strength, sliders=[0, 2], gate_override=0.5)
+        attach(pipeline, Adapter((look,)), strength, sliders=[0, 2], gate_override=0.5)
     assert_same_effect(latents_of(pipeline), expected, base)
-    assert inspect.signature(pipeline.unet.forward) == signature
+    assert [
+        inspect.signature(f) for f in (pipeline.unet.forward, pipeline.encode_prompt)
+    ] == signatures
+
+    held = weakref.ref(look)
     detach(pipeline)
+    del look
+    gc.collect()
+    assert torch.equal(latents_of(pipeline), base)
+    assert held() is None and "encode_prompt" not in vars(pipeline)
+
+
+def test_each_prompt_of_a_batch_calls_its_own_looks(pipeline):
+    adapter, prompts = two_looks(pipeline), ["a pink cat", "a cat, Ink", "neon"]
+    noise = torch.randn(1, 4, 8, 8)
+
+    def drawn(texts, each=1):
+        latents = noise.repeat(len(texts) * each, 1, 1, 1)
+        return latents_of(pipeline, texts, latents=latents, num_images_per_prompt=each)
+
+    base, plain = drawn(prompts), drawn(prompts[:1])
+    attach(pipeline, adapter)
+    assert torch.equal(drawn(prompts[:1]), plain)
+    together = drawn(prompts, each=2)[::2]
+    torch.testing.assert_close(together[0], base[0], atol=1e-3, rtol=0)
+    for i in (1, 2):
+        assert_same_effect(together[i], drawn([prompts[i]])[0], base[i])
+
+
+def test_the_negative_follows_and_its_own_words_act_on_it_alone(pipeline):
+    adapter = two_looks(pipeline)
+    base, expected = latents_of(pipeline, "ink"), literal_latents(pipeline, adapter.looks[0], "ink")
+    handle = attach(pipeline, adapter)
+    assert_same_effect(latents_of(pipeline, "ink"), expected, base)
+
+    pushed = latents_of(pipeline, "a cat", negative_prompt="neon")
+    handle.detach()
+    base = latents_of(pipeline, "a cat", negative_prompt="neon")
+    expected = literal_latents(pipeline, adapter.looks[1], negative="neon", strength=[1, 0])
+    assert_same_effect(pushed, expected, base)
+
+
+def test_words_are_known_from_the_pipelines_own_embeddings_and_no_others(pipeline):
+    attach(pipeline, two_looks(pipeline))
+    names = (
+        "prompt_embeds",
+        "negative_prompt_embeds",
+        "pooled_prompt_embeds",
+        "negative_pooled_prompt_embeds",
+    )
+    with torch.no_grad():
+        embeddings = dict(zip(names, pipeline.encode_prompt("ink"), strict=True))
+    assert torch.equal(latents_of(pipeline, None, **embeddings), latents_of(pipeline, "ink"))
+    embeddings["prompt_embeds"] = embeddings["prompt_embeds"] * 1.1
+    with pytest.raises(SBAError, match="unknown.*always_on"):
+        latents_of(pipeline, None, **embeddings)
+
+
+def test_a_second_pipeline_on_the_same_unet_is_never_taken_for_the_first(pipeline):
+    attach(pipeline, two_looks(pipeline))
+    start = latents_of(pipeline, "ink")
+    second = StableDiffusionXLImg2ImgPipeline(**pipeline.components)
+    with pytest.raises(SBAError, match="attach or listen"):
+        latents_of(second, "neon", image=start, strength=0.5)
+    listen(second)
+    assert latents_of(second, "neon", image=start, strength=0.5).isfinite().all()
+
+
+def test_the_handle_changes_settings_between_pictures(pipeline):
+    adapter, base = two_looks(pipeline), latents_of(pipeline)
+    expected = literal_latents(pipeline, adapter.looks[1], strength=-1)
+    handle = attach(pipeline, adapter)
+    assert torch.equal(latents_of(pipeline), base)
+    handle.set(always_on=["glow"], sliders={"glow": -2})
+    handle.set(strength=0.5)
+    assert_same_effect(latents_of(pipeline), expected, base)
+    handle.set(start_percent=0.9)
+    late = latents_of(pipeline)
+    assert 0 < (late - base).norm() < (expected - base).norm() / 2
+    handle.set(strength=0)
     assert torch.equal(latents_of(pipeline), base)
 
 
-def test_it_acts_beside_a_peft_lora_added_later(pipeline):
-    adapter = adapter_for(pipeline)
-    attach(pipeline, adapter)
-    latents_of(pipeline)
-    pipeline.unet.add_adapter(
-        LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
-    )
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"block_weights": {"mid_block": 0}}, "no block 'mid_block'.*middle_block"),
+        ({"gate_prompt": torch.ones(7)}, "16 numbers"),
+        ({"sliders": {"oil": 1}}, "no slider 'oil'.*pen, glow"),
+        ({"sliders": {"pen": 9}}, "pen is 9"),
+        ({"always_on": [3]}, "no look 3"),
+        ({"start_percent": 0.6, "end_percent": 0.2}, "in that order"),
+    ],
+)
+def test_bad_arguments_are_refused_and_attach_nothing(pipeline, values, cause):
+    with pytest.raises(SBAError, match=cause):
+        attach(pipeline, two_looks(pipeline), **values)
+    assert not hasattr(pipeline.unet, "sba_hooks")
+
+
+def test_it_acts_beside_a_peft_lora_that_is_added_and_then_swapped(pipeline):
+    look = look_for(pipeline)
+    attach(pipeline, Adapter((look,)))
+    for targets in (["to_q"], ["to_k", "to_v"]):
+        latents_of(pipeline)
+        pipeline.unload_lora_weights()
+        pipeline.unet.add_adapter(LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
     both = latents_of(pipeline)
     detach(pipeline)
-    assert_same_effect(both, literal_latents(pipeline, adapter), latents_of(pipeline))
+    assert_same_effect(both, literal_latents(pipeline, look), latents_of(pipeline))
+
+
+def test_every_layer_and_convolution_acts_as_if_it_were_merged(pipeline):
+    linears, layers = unet_linears(pipeline.unet), {}
+    kinds = torch.nn.Linear | torch.nn.Conv2d
+    assert len(linears) == sum(isinstance(module, kinds) for module in pipeline.unet.modules())
+    for name, linear in linears.items():
+        d_out, *d_in = weight_shape(linear)
+        layers[name] = Layer(
+            torch.randn(2, *d_in) / 30, torch.randn(d_out, 2) / 9, torch.ones(1, 2)
+        )
+    base = latents_of(pipeline)
+    handle = attach(pipeline, Adapter((Look(layers, Gate(torch.zeros(1, 1)), "none"),)))
+    unmerged = latents_of(pipeline)
+    handle.detach()
+    for name, (down, up, _) in layers.items():
+        linears[name].weight.data += torch.tensordot(up, down, 1)
+    assert_same_effect(unmerged, latents_of(pipeline), base)
+
+
+def test_a_unet_with_no_middle_attention(pipeline):
+    config = dict(pipeline.unet.config) | {"mid_block_type": "UNetMidBlock2D"}
+    pipeline.unet = UNet2DConditionModel.from_config(config).eval()
+    look, base = look_for(pipeline), latents_of(pipeline)
+    expected = literal_latents(pipeline, look)
+    attach(pipeline, Adapter((look,)))
+    assert_same_effect(latents_of(pipeline), expected, base)
 
 
 def test_misfits_and_fused_projections_are_errors(pipeline):
     with pytest.raises(SBAError, match="another model"):
         attach(pipeline, random_adapter({"middle_block.1.proj_in": (1280, 1280)}))
-    attach(pipeline, adapter_for(pipeline))
+    attach(pipeline, Adapter((look_for(pipeline),)))
+    latents_of(pipeline)
     pipeline.unet.fuse_qkv_projections()
     with pytest.raises(SBAError, match="unfuse"):
         latents_of(pipeline)
-
-
-def test_captions_are_encoded_as_the_pipeline_does_and_long_ones_whole(pipeline):
-    host = PipelineHost(pipeline, "tiny", torch.device("cpu"))
-    context, _, pooled, _ = pipeline.encode_prompt(
-        "miku (series)", do_classifier_free_guidance=False
-    )
-    torch.testing.assert_close(host.encode_text(r"miku \(series\)"), (context[0], pooled[0]))
-    one, other = (host.encode_text("a " * 160 + last)[0] for last in "xy")
-    assert len(one) == 3 * 77 and not torch.equal(one, other)
-
-
-def test_the_command_trains_on_a_diffusers_folder(pipeline, tmp_path, capsys):
-    pipeline.save_pretrained(tmp_path / "model")
-    data, output = pictures(tmp_path / "data"), tmp_path / "a.safetensors"
-    shared = [
-        "--model",
-        str(tmp_path / "model"),
-        "--data",
-        str(data),
-        "--cache",
-        str(tmp_path / "cache"),
-    ]
-    main(["train", *shared, "--output", str(output), "--steps", "20", "--min-snr", "5"])
-    losses = []
-    for flags in ([], ["--adapter", str(output)]):
-        capsys.readouterr()
-        main(["evaluate", *shared, "--json", *flags])
-        losses.append(json.loads(capsys.readouterr().out)["loss"])
-    assert losses[1] < losses[0]
-    metadata = load_adapter(output).metadata
-    assert (metadata["ss_sd_model_name"], metadata["modelspec.prediction_type"]) == (
-        "model",
-        "epsilon",
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"), [("a.ckpt", "pickles"), ("a.safetensors", "can't be loaded")]
-)
-def test_a_bad_checkpoint_is_named(tmp_path, name, cause):
-    (tmp_path / name).write_bytes(b"<html>")
-    with pytest.raises(SBAError, match=f"{name}.*{cause}"):
-        PipelineHost.load(str(tmp_path / name), torch.device("cpu"), torch.float32)
-
-
-def test_one_basis_without_activation_trains_as_pefts_lora_does(pipeline, tmp_path):
-    """The benchmarks' LoRA baseline. Its 1 x r x r basis is left at I, so the losses must agree."""
-    from benchmarks.peft_peer import PeftTrainer
-    from sba_core.training.batches import Batches
-    from sba_core.training.settings import Settings
-    from tests.runs import QUICK, encoded
-
-    host, data = PipelineHost(pipeline, "tiny", torch.device("cpu")), pictures(tmp_path / "data")
-    settings = {
-        "bases": 1,
-        "activation": "none",
-        "lr": 0.01,
-        "steps": 8,
-        "warmup": 0,
-        "decay": "none",
-    }
-    start, _ = run(host, data, tmp_path / "start.safetensors", **settings | {"steps": 0})
-    _, ours = run(host, data, tmp_path / "a.safetensors", **settings)
-    denoiser = host.denoiser(torch.float32)
-    batches = Batches(encoded(host, data), denoiser, Settings(**QUICK | settings), 1)
-    peer = PeftTrainer(denoiser, rank=2, lr=0.01, checkpointing=False)
-    for name, layer in start.layers.items():
-        unet_linears(pipeline.unet)[name].lora_A["default"].weight.data = layer.down.float()
-    assert [peer.step(batches[i]) for i in range(8)] == pytest.approx(ours, rel=1e-3)

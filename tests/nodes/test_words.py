@@ -132,6 +132,6 @@ def test_gate_override_brings_in_a_look_that_is_not_called(demo, comfy):
 
 def test_a_looks_own_window_is_its_part_of_the_schedule(demo):
     """Of the five steps, only the third is inside."""
-    windowed = demo.load(demo.adapter(demo.look(window=Window(0.48, 0.52, 0.2))))
-    by_the_node = demo.load(demo.adapter(), start_percent=0.4, end_percent=0.6)
+    windowed = demo.load(demo.adapter(demo.look(window=Window(0.38, 0.42, 0.2))))
+    by_the_node = demo.load(demo.adapter(), start_percent=0.3, end_percent=0.5)
     assert_same_effect(*(demo.sample(m, steps=5) for m in (windowed, by_the_node, demo.model)))
