@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import apply, dataset, demo, explore, lora_export, lora_mix, save, train
+from . import apply, compare, dataset, demo, explore, lora_export, lora_mix, save, train
 from .bridge import folders, panel
 
 
@@ -23,6 +23,7 @@ class SBAExtension(ComfyExtension):
             dataset.SBADatasetFromLatents,
             train.SBATrainingSettings,
             train.TrainSBAAdapter,
+            compare.CompareSBASaves,
             lora_mix.SBAMixEntry,
             lora_mix.MixLoRAsAsSBA,
             lora_export.ExportSBAAsLoRA,

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from ..errors import SBAError, printable
-from . import dataset, evaluate, import_lora, info, train
+from . import dataset, evaluate, import_lora, info, sample, train
 
-COMMANDS = (info, dataset, train, evaluate, import_lora)
+COMMANDS = (info, dataset, train, evaluate, sample, import_lora)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
