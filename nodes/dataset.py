@@ -77,7 +77,7 @@ class SBADataset(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, folder: str, regularisation: str = NONE, **_: Any) -> object:
-        stamps = []
+        stamps: list[object] = []
         for name in (folder, regularisation):
             if name != NONE:
                 stamps += map(stamp, list_files(chosen_folder(name)))

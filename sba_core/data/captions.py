@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from ..errors import SBAError
@@ -82,34 +83,36 @@ class CaptionIndex:
         return ""
 
     def strays(self) -> list[Source]:
-        """The captions that belong to no picture."""
-        claimed = {source for sources in self._sources.values() for source in sources}
-        strays = list(self._unread)
-        for sources in (*self._sidecars.values(), *self._rows.values()):
-            strays += [source for source in sources if source not in claimed]
+        """What looks like a caption, but belongs to no picture."""
+        strays = self._unread + self._unclaimed()
         return [source for source in strays if not NOTES.match(source.file.name)]
 
-    def adopt(self, pictures: list[Path], strays: list[Source]) -> dict[Path, Source]:
+    def adopt(self, pictures: list[Path]) -> dict[Path, Source]:
         """Gives strays to pictures that lack a caption, where only one pairing is possible.
 
         Their names must agree but for letter case, suffixes and folders. A stray under a folder
         such as `ink` stays with the pictures under a folder of that name, if there are any.
         """
-        picture_folders: set[str] = set()
+        folders = {picture: _folder_names(picture) for picture in pictures}
+        all_folders = set().union(*folders.values())
         namesakes = defaultdict(list)
         for picture in pictures:
-            picture_folders |= _folder_names(picture)
             namesakes[self._bare_name(picture)].append(picture)
 
         offers = defaultdict(list)
-        for stray in strays:
-            home = _folder_names(stray.target) & picture_folders
+        for stray in self._unclaimed():
+            home = _folder_names(stray.target) & all_folders
             candidates = namesakes[self._bare_name(stray.target)]
-            fitting = [picture for picture in candidates if home <= _folder_names(picture)]
-            if len(fitting) == 1 and not self.has(fitting[0]) and stray not in self._unread:
+            fitting = [picture for picture in candidates if home <= folders[picture]]
+            if len(fitting) == 1 and not self.has(fitting[0]):
                 offers[fitting[0]].append(stray)
         self._sources.update(offers)  # Two that differ are refused when the caption is read.
         return {picture: sources[0] for picture, sources in offers.items()}
+
+    def _unclaimed(self) -> list[Source]:
+        claimed = set(chain.from_iterable(self._sources.values()))
+        known = chain(*self._sidecars.values(), *self._rows.values())
+        return [source for source in known if source not in claimed]
 
     def _add(self, file: Path) -> None:
         if file.suffix.lower() in self._suffixes:

@@ -163,7 +163,7 @@ class _Folder:
     def _place_stray_captions(self) -> None:
         """Pairs captions that match no picture with pictures that lack one, or refuses both."""
         layout, captions = self.layout, self.captions
-        for picture, source in captions.adopt(list(layout.pictures), captions.strays()).items():
+        for picture, source in captions.adopt(list(layout.pictures)).items():
             pair = f"{source.describe(self.folder)} for {layout.name(picture)}"
             self.remarks["Captions found under another name"].append(pair)
 
@@ -203,8 +203,10 @@ class _Folder:
         if not caption:
             remedy = "give a trigger word" if is_subject else "name its folder like 1_cat"
             raise SBAError(f"it has no caption. Add {file.path.stem}.txt, or {remedy}.")
-        found = file.path, file.size, file.digest
-        return Picture(*found, name, written, caption, kept_tags, subset.repeats, look, mask)
+        return Picture(
+            file.path, file.size, file.digest, name, written, caption, kept_tags, subset.repeats,
+            look, mask, record=file.record,
+        )  # fmt: skip
 
     def _written_caption(self, picture: Path, stand_in: str) -> str:
         """Its caption on one line, or `stand_in` if it has none."""

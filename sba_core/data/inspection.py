@@ -6,7 +6,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class PictureFile:
     path: Path
     size: Size  # upright
     digest: str  # of its bytes
+    record: Path | None = field(default=None, compare=False, kw_only=True)  # which remembers it
 
     def read(self) -> BytesIO:
         """The bytes that `digest` stands for, so that no others are cached under it."""
@@ -39,6 +40,8 @@ class PictureFile:
         except OSError as error:
             raise SBAError(f"{self.path.name} can no longer be read: {error.strerror}.") from None
         if hashlib.sha256(data).hexdigest() != self.digest:
+            if self.record:  # It may have missed the change, and would then miss it again.
+                self.record.unlink(missing_ok=True)
             raise SBAError(f"{self.path.name} was changed while the pictures loaded. Run again.")
         return BytesIO(data)
 
@@ -62,7 +65,7 @@ def inspect_files(folder: Path, paths: list[Path], cache: Path | None) -> dict[P
         except (SBAError, OSError) as error:
             problems[path] = f"{path.relative_to(folder).as_posix()}: {error}"
             return
-        found[path] = PictureFile(path, (width, height), content)
+        found[path] = PictureFile(path, (width, height), content, record=record)
         if is_settled:
             settled[key] = width, height, content
 

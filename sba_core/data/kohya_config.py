@@ -1,14 +1,16 @@
 """Reads kohya's `dataset.toml`: which folders train, how often, and which regularise."""
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..errors import SBAError, some_of
-from .files import MAX_FILE_BYTES, composed, portable_name, read_text
+from .files import composed, portable_name, read_text
 
 MAX_REPEATS = 999
+SUBSETS = re.compile(r"\bsubsets\s*(\]\]|=)")
 APPLIED = {
     "image_dir", "num_repeats", "class_tokens", "is_reg", "caption_extension",
     "conditioning_data_dir", "subsets",
@@ -64,9 +66,7 @@ def read_config(folder: Path, files: list[Path]) -> KohyaConfig | None:
 
 
 def _lists_subsets(file: Path) -> bool:
-    if file.suffix.lower() != ".toml" or not file.is_file():
-        return False
-    return file.stat().st_size <= MAX_FILE_BYTES and "subsets" in read_text(file)
+    return file.suffix.lower() == ".toml" and bool(SUBSETS.search(read_text(file)))
 
 
 def _subset_options(file: Path) -> list[dict[str, Any]]:

@@ -55,6 +55,7 @@ class Layout:
         self.skipped: dict[str, list[Path]] = defaultdict(list)  # by reason
 
         self._config = config
+        self._listed = config.subsets if config else {}
         self._has_caption = has_caption
         self._by_stem: dict[tuple[Path, str], list[Path]] = defaultdict(list)
         self._is_kohya_project = False
@@ -78,8 +79,8 @@ class Layout:
 
     def holds_subject(self, file: Path) -> bool:
         """Whether a file lies outside the regularisation pictures and other trainers' output."""
-        if self._config and file.parent in self._config.subsets:
-            return not self._config.subsets[file.parent].regularising
+        if file.parent in self._listed:
+            return not self._listed[file.parent].regularising
         if any(map(SAMPLE_FOLDER.fullmatch, self._folder_names(file.parent))):
             return False
         return not self._folder_reason(file.parent) and not self._subset(file.parent).regularising
@@ -142,7 +143,7 @@ class Layout:
 
         if picture.stem.lower().endswith("-masklabel"):
             reason = SPARE_MASKS
-        if self._config and picture.parent not in self._config.subsets:
+        if self._config and picture.parent not in self._listed:
             reason = reason or f"as {self._config.file.name} does not list their folder"
         if reason:
             self.skipped[reason].append(picture)
@@ -159,7 +160,7 @@ class Layout:
 
     def _folder_reason(self, parent: Path) -> str:
         """Why nothing in this folder trains, or ""."""
-        if self._config and parent in self._config.subsets:
+        if parent in self._listed:
             return ""
         names = [name.lower() for name in self._folder_names(parent)]
         if "_controls" in names:
@@ -185,18 +186,27 @@ class Layout:
         named = MASK_NAME.fullmatch(stem)
         if named and (named[2] or not self._has_caption(mask)):
             places.append((mask.parent, named[1]))
-        if MASK_FOLDER.fullmatch(mask.parent.name) and not self._has_caption(mask):
-            above = mask.parent.parent
-            for folder in (above, *(above / name for name in PICTURE_FOLDERS)):
+        if not self._has_caption(mask):
+            for folder in self._mirrored_by(mask.parent):
                 places.append((folder, named[1] if named else stem))
-        for folder, subset in self._config.subsets.items() if self._config else ():
+        for folder, subset in self._listed.items():
             if subset.masks == mask.parent != folder:
                 places.append((folder, stem))
         return [picture for place in places for picture in self._by_stem.get(place, [])]
 
+    def _mirrored_by(self, parent: Path) -> list[Path]:
+        """The folders whose masks this one may hold: `ink` and `img/ink` for `masks/ink`."""
+        names = self._folder_names(parent)
+        folders = []
+        for place, name in enumerate(names):
+            if MASK_FOLDER.fullmatch(name):
+                for other in ("", *PICTURE_FOLDERS):
+                    folders.append(self.folder.joinpath(*names[:place], other, *names[place + 1 :]))
+        return folders
+
     def _subset(self, parent: Path) -> Subset:
-        if self._config and parent in self._config.subsets:
-            return self._config.subsets[parent]
+        if parent in self._listed:
+            return self._listed[parent]
         if parent not in self._subsets:
             self._subsets[parent] = self._subset_by_name(parent)
         return self._subsets[parent]

@@ -116,6 +116,12 @@ def test_a_caption_that_cannot_be_placed_never_becomes_the_trigger(
         read_dataset(tmp_path, "sks")
 
 
+def test_a_name_that_notes_often_have_can_still_be_a_caption(tmp_path):
+    put(tmp_path, "notes.png")
+    write(tmp_path, "captions/notes.txt", "sheet music")
+    assert captions(tmp_path) == {"notes.png": "sheet music"}
+
+
 def test_a_spare_caption_is_only_reported_while_no_picture_lacks_one(tmp_path):
     put(tmp_path, "a.png", "a fox")
     write(tmp_path, "gone.txt", "a dog")

@@ -64,3 +64,16 @@ def test_a_record_that_is_cut_short_or_cannot_be_written_only_costs_time(tmp_pat
     record.write_bytes(record.read_bytes()[:20])
     assert read_dataset(data, cache=tmp_path / "cache") == expected
     assert read_dataset(data, cache=write(tmp_path, "a file", "")) == expected
+
+
+def test_a_change_that_the_record_missed_stops_one_run_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(inspection, "stamp", str)  # as if size and times had stayed the same
+    data, cache = tmp_path / "data", tmp_path / "cache"
+    put_long_ago(data, "a.png", "red")
+    read_dataset(data, cache=cache)
+    put_long_ago(data, "a.png", "blue")
+    with pytest.raises(SBAError, match="Run again"):
+        read_dataset(data, cache=cache).pictures[0].read()
+    assert (
+        read_dataset(data, cache=cache).pictures[0].read().read() == (data / "a.png").read_bytes()
+    )

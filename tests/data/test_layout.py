@@ -36,6 +36,18 @@ def test_a_mask_belongs_to_its_picture(tmp_path, mask):
     assert picture.mask.path == tmp_path / mask
 
 
+@pytest.mark.parametrize("above", ["", "images/"])
+def test_a_tree_of_masks_follows_the_tree_of_pictures(tmp_path, above):
+    for look in ("ink", "oil"):
+        put(tmp_path, f"{above}{look}/a.jpg")
+        put(tmp_path, f"masks/{look}/a.png")
+    dataset = read_dataset(tmp_path, folders_as_bases=True)
+    assert [(p.look, p.mask.path.parent.name) for p in dataset.pictures] == [
+        ("ink", "ink"),
+        ("oil", "oil"),
+    ]
+
+
 def test_pictures_of_masks_are_pictures(tmp_path):
     for name in ("hats/1.png", "masks/1.png"):
         put(tmp_path, name)
