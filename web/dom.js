@@ -1,4 +1,9 @@
 // Builds elements. Strings become text nodes, so markup in a stranger's file stays text.
+import { app } from "../../scripts/app.js";
+import { forgetResize } from "./undo.js";
+
+const MARGIN = 6;
+let boxesMade = 0;
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -14,13 +19,19 @@ export function svg(tag, attributes, ...children) {
 }
 
 /** Adds a box at the foot of the node, which grows to fit whatever is put in it. */
-export function addPanel(node, name) {
+export function addBox(node) {
   const box = element("div", { className: "sba-panel" });
-  const MARGIN = 6;
   let height = 0;
   const getHeight = () => height && height + 2 * MARGIN;
-  const options = { serialize: false, margin: MARGIN, getMinHeight: getHeight, getMaxHeight: getHeight };
-  node.addDOMWidget(name, "sba", element("div", {}, box), options).serialize = false;
+  // Undo makes a new node, and Nodes 2.0 keeps showing the old one's element if the name is the same.
+  const widget = node.addDOMWidget(`sba_panel_${boxesMade++}`, "sba", element("div", {}, box), {
+    serialize: false,
+    hideInPanel: true, // The side panel would give the box its own width.
+    margin: MARGIN,
+    getMinHeight: getHeight,
+    getMaxHeight: getHeight,
+  });
+  widget.serialize = false;
   new ResizeObserver(() => {
     if (!box.offsetWidth || box.offsetHeight === height) return; // off screen, or no change
     height = box.offsetHeight;
@@ -29,10 +40,27 @@ export function addPanel(node, name) {
   return box;
 }
 
-/** Grows the node to its contents. It shrinks too, unless the user's own text box would. */
+/** Grows the node to its contents. It shrinks too, unless the user's own text box or picture would. */
 export function fit(node) {
   const needed = node.computeSize()[1];
   const stretches = node.imgs || node.widgets.some((widget) => widget.type === "customtext");
   node.setSize([node.size[0], stretches ? Math.max(needed, node.size[1]) : needed]);
   node.setDirtyCanvas(true, true);
+  forgetResize(node);
+  // Nodes 2.0 measures the node again once it is drawn.
+  requestAnimationFrame(() => requestAnimationFrame(() => forgetResize(node)));
+}
+
+/** Cuts the middle out of a label that is wider than `width`, as the canvas cuts none. */
+export function shortened(label, width) {
+  const { ctx } = app.canvas;
+  ctx.save();
+  ctx.font = app.canvas.inner_text_font;
+  const letters = [...label];
+  let short = label;
+  for (let half = Math.min(30, letters.length >> 1); ctx.measureText(short).width > width; half--) {
+    short = `${letters.slice(0, half).join("")}…${letters.slice(letters.length - half).join("")}`;
+  }
+  ctx.restore();
+  return short;
 }

@@ -1,82 +1,102 @@
-// Wires the panels to the nodes and to the server's events. The nodes work without any of this.
+// Keeps the panels true. They hold no state: whenever anything may have changed, the graph goes to
+// the server, which answers with what each node should show. The nodes work without any of this.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { AdapterPanel } from "./adapter_panel.js";
 import { element } from "./dom.js";
-import { ReportPanel } from "./report_panel.js";
+import { idOf, inputsOf, isOff, placesIn } from "./graph.js";
+import { Panel } from "./panel.js";
+import { recordDrags, withLastStep } from "./undo.js";
 
-const WITH_SLIDERS = ["LoadSBAAdapter", "ApplySBAAdapter", "CreateSBAHook", "ExportSBAAsLoRA"];
-const WITH_REPORT = [
-  "InspectSBAGates", "SaveSBAAdapter", "SBADataset", "TrainSBAAdapter", "MixLoRAsAsSBA", "ExportSBAAsLoRA",
-];
 const WIDTH = 340; // The default node is too narrow for the labels.
 
-const adapterPanels = new WeakMap();
-const reportPanels = new WeakMap();
+const panels = new WeakMap();
+const entered = new WeakMap(); // for each subgraph, the node through which it was last opened
+const attempts = new Map(); // for each workflow id, the tab that last queued it, and any refusal
+let knownFiles;
 
-/** Runs `action` after the object's own handler, if it has one. */
+const activeTab = () => app.extensionManager.workflow.activeWorkflow;
+const isOurs = (node) => /^SBA($|\/)/.test(node.constructor.nodeData?.category);
+
+/** Runs `action` after the object's own method, if it has one, and gives it the result. */
 function after(object, name, action) {
   const own = object[name];
   object[name] = function (...args) {
     const result = own?.apply(this, args);
-    action(...args);
+    action(result);
     return result;
   };
 }
 
-/** An id such as "4:7" is node 7 inside the subgraph that node 4 stands for. */
-function nodeById(id) {
-  let node = { subgraph: app.rootGraph ?? app.graph };
-  for (const part of String(id).split(":")) node = node?.subgraph?.getNodeById(part);
-  return node;
+function question(places) {
+  const prompt = {};
+  for (const place of places) {
+    const { node } = place;
+    const withValues = isOurs(node) || node.inputs.some((input) => input.type === "CLIP");
+    prompt[idOf(place)] = {
+      class_type: node.comfyClass ?? node.type,
+      inputs: inputsOf(place, withValues),
+      off: isOff(place),
+      memory: node.properties.sba_looks,
+      moved: panels.get(node)?.moved(place),
+    };
+  }
+  // Two tabs can have one id, as when two pictures from one workflow are opened.
+  const { tab = activeTab(), refusal } = attempts.get(app.rootGraph.id) ?? {};
+  const last = tab === activeTab() ? { workflow: app.rootGraph.id, refusal } : {};
+  return JSON.stringify({ prompt, ...last });
 }
 
-/** The name of the node's own file, or that of the Load node that feeds it. */
-function fileOf(node) {
-  const slot = node.findInputSlot("adapter");
-  const source = slot >= 0 && node.graph ? node.getInputNode(slot) : node;
-  return source?.widgets?.find((widget) => widget.name === "adapter_name")?.value;
+async function update() {
+  const places = placesIn(app.rootGraph);
+  if (knownFiles && !places.some(({ node }) => panels.has(node))) return;
+  const body = question(places);
+  const response = await api.fetchApi("/sba/panels", { method: "POST", body });
+  const { views, files } = await response.json();
+  if (knownFiles && files && files !== knownFiles) (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app);
+  knownFiles = files ?? knownFiles;
+
+  const now = placesIn(app.rootGraph);
+  const current = question(now) === body;
+  // Of a node's several places, the one that the user came in by is shown last, and so stays.
+  const isEntered = ({ path }) => path.every((host) => entered.get(host.subgraph) === host);
+  const shown = (current ? now : places).filter(({ node }) => panels.has(node) && node.graph);
+  for (const place of shown.sort((a, b) => isEntered(a) - isEntered(b))) {
+    const [panel, view] = [panels.get(place.node), views[idOf(place)]];
+    panel.show(place, view);
+    const alone = shown.filter(({ node }) => node === place.node).length === 1;
+    if (current) edit(panel, alone ? view.edits : undefined);
+  }
+  if (!current) await update();
 }
 
-async function refresh(node) {
-  const name = fileOf(node);
-  const panel = adapterPanels.get(node);
-  if (!name) return panel.show(panel.fromRun);
-  const response = await api.fetchApi(`/sba/adapter?${new URLSearchParams({ name })}`);
-  const facts = await response.json();
-  if (name !== fileOf(node)) return; // Another file was chosen meanwhile.
-  panel.show(facts);
-  for (const next of node.getOutputNodes(1) ?? []) if (adapterPanels.has(next)) refresh(next);
+/** Moves values to where their looks now are, and switches on a look whose slider was dragged. */
+function edit(panel, edits) {
+  if (!edits) return panel.set({});
+  withLastStep(() => {
+    panel.node.properties.sba_looks = edits.memory;
+    panel.set(edits.values);
+  });
 }
 
-function addAdapterPanel(node) {
-  const panel = new AdapterPanel(node);
-  adapterPanels.set(node, panel);
-  // A node is added, configured and linked in one go. One request after all that is enough.
-  let timer;
-  const soon = () => {
-    clearTimeout(timer);
-    timer = setTimeout(() => refresh(node));
+let latest = Promise.resolve();
+let waiting = false;
+
+/** Resolves once the panels show the graph as it is now. One request is under way at a time. */
+function refresh() {
+  if (waiting) return latest;
+  waiting = true;
+  const next = () => {
+    waiting = false;
+    return update();
   };
-  for (const event of ["onAdded", "onConfigure", "onConnectionsChange", "refreshComboInNode"]) {
-    after(node, event, soon);
-  }
-  for (const widget of node.widgets) {
-    after(widget, "callback", widget.name === "adapter_name" ? soon : () => panel.plot());
-  }
-  after(node, "onExecuted", (output) => {
-    panel.fromRun = output?.sba_adapter?.[0];
-    if (panel.fromRun) panel.show(panel.fromRun);
-  });
+  latest = latest.then(next).catch((error) => console.warn("SBA: the panels were not updated.", error));
+  return latest;
 }
 
-function addReportPanel(node) {
-  const panel = new ReportPanel(node);
-  reportPanels.set(node, panel);
-  after(node, "onExecuted", (output) => {
-    if (output?.sba_text) panel.showText(output.sba_text);
-    if (output?.sba_training) panel.showTraining(output.sba_training[0]);
-  });
+function noteAttempt(answer) {
+  const attempt = { tab: activeTab() };
+  attempts.set(app.rootGraph.id, attempt);
+  answer.catch((error) => (attempt.refusal = error.response?.node_errors)).then(refresh);
 }
 
 app.registerExtension({
@@ -85,22 +105,36 @@ app.registerExtension({
   setup() {
     const href = new URL("sba.css", import.meta.url).href;
     document.head.append(element("link", { rel: "stylesheet", href }));
-    api.addEventListener("sba.gates", ({ detail }) => {
-      const panel = adapterPanels.get(nodeById(detail.node));
-      if (!panel) return;
-      panel.fromRun = detail.facts;
-      panel.show(detail.facts);
+    for (const event of ["graphChanged", "status", "sba.changed"]) api.addEventListener(event, refresh);
+    document.addEventListener("input", refresh); // a prompt, while it is typed
+    app.canvas.canvas.addEventListener("subgraph-opened", ({ detail }) => {
+      entered.set(detail.subgraph, detail.fromNode);
+      refresh();
     });
-    api.addEventListener("sba.training", ({ detail }) => {
-      reportPanels.get(nodeById(detail.node))?.showTraining(detail);
-    });
+    recordDrags();
+    after(api, "queuePrompt", noteAttempt);
+    refresh();
+  },
+
+  afterConfigureGraph() {
+    setTimeout(refresh); // by when its tab is the active one
+  },
+
+  refreshComboInNodes() {
+    refresh();
   },
 
   nodeCreated(node) {
-    if (WITH_SLIDERS.includes(node.comfyClass)) addAdapterPanel(node);
-    if (WITH_REPORT.includes(node.comfyClass)) addReportPanel(node);
-    if (adapterPanels.has(node) || reportPanels.has(node)) {
-      node.setSize([Math.max(WIDTH, node.size[0]), node.computeSize()[1]]);
+    if (!isOurs(node)) return;
+    const panel = new Panel(node);
+    panels.set(node, panel);
+    for (const event of ["onAdded", "onConnectionsChange"]) after(node, event, refresh);
+    for (const widget of node.widgets) after(widget, "callback", refresh);
+    const [first] = panel.sliders;
+    if (first) {
+      // The host waits for this before it reads the sliders, so a run never gets them half moved.
+      first.serializeValue = () => refresh().then(() => first.value);
     }
+    node.setSize([Math.max(WIDTH, node.size[0]), node.computeSize()[1]]);
   },
 });

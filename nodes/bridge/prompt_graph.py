@@ -16,6 +16,25 @@ def sources(prompt: Prompt, node_id: str) -> dict[str, str]:
     return found
 
 
+def ancestors(prompt: Prompt, node_id: str) -> list[str]:
+    """Every node that feeds this one, however far back."""
+    found = [node_id]
+    for current in found:  # which grows
+        for source in sources(prompt, current).values():
+            if source not in found:
+                found.append(source)
+    return found[1:]
+
+
+def users(prompt: Prompt, node_id: str) -> list[str]:
+    """The nodes that take this one's first output, less those that the page marks as off."""
+    found = []
+    for user, node in prompt.items():
+        if [node_id, 0] in node["inputs"].values() and not node.get("off"):
+            found.append(user)
+    return found
+
+
 def signatures(prompt: Prompt) -> dict[str, str]:
     """For each node, a digest of its kind, its inputs and all that feeds it, whatever their ids."""
     signed: dict[str, str] = {}

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
@@ -64,13 +64,27 @@ def keep(kind: str, value: object, node_id: str | None = None) -> None:
         server.send_sync("sba.changed", {})
 
 
+class Failure(NamedTuple):
+    message: str
+    ours: bool = False  # raised by the pack, though perhaps inside another's node
+
+
 @dataclass(frozen=True)
 class Run:
     """A workflow's latest run. `results` has, for each node, each kind's values."""
 
     prompt: Prompt = field(default_factory=dict)
     results: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
-    failure: dict[str, Any] | None = None  # the host's `execution_error` message
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+
+def refused_run(node_errors: dict[str, Any]) -> Run:
+    """A run that the host would not queue, from its answer."""
+    failures = {}
+    for node_id, node in node_errors.items():
+        causes = [f"{error['message']}: {error['details']}" for error in node["errors"]]
+        failures[node_id] = Failure("\n".join(causes))
+    return Run(failures=failures)
 
 
 def last_run(workflow_id: str | None) -> Run:
@@ -83,7 +97,12 @@ def last_run(workflow_id: str | None) -> Run:
             messages = dict((entry.get("status") or {}).get("messages", []))
             # The host tells which nodes were cached only once the run has ended.
             cached = messages.get("execution_cached", {}).get("nodes", prompt)
-            return Run(prompt, _results(prompt_id, prompt, cached), messages.get("execution_error"))
+            failures = {}
+            error = messages.get("execution_error")
+            if error:
+                ours = "sba_core" in error["exception_type"]
+                failures[error["node_id"]] = Failure(error["exception_message"], ours)
+            return Run(prompt, _results(prompt_id, prompt, cached), failures)
     return Run()
 
 

@@ -1,24 +1,23 @@
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
+
+from tests.browser.editor import editing
+
+
+@pytest.fixture(scope="module")
+def browser(server, files):
+    with editing(server) as editor:
+        yield editor
 
 
 @pytest.fixture(scope="module", params=["canvas", "Nodes 2.0"])
-def page(request, server):
-    """The real front end. Any uncaught error from the pack's scripts fails the module."""
-    vue = request.param == "Nodes 2.0"
-    settings = {"TutorialCompleted": True, "VueNodes.Enabled": vue, "Minimap.Visible": False}
-    server.request("/settings", {f"Comfy.{key}": value for key, value in settings.items()})
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, errors = browser.new_page(viewport={"width": 1600, "height": 1000}), []
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        page.on("pageerror", lambda error: errors.append(error.stack or ""))
-        page.set_default_timeout(60_000)
-        page.goto(server.url)
-        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
-        page.vue = vue
-        yield page
-        browser.close()
-    assert not [error for error in errors if "comfyui-sba" in error]
+def front_end(request, browser):
+    browser.use_nodes_2(request.param == "Nodes 2.0")
+    return browser
+
+
+@pytest.fixture
+def editor(front_end):
+    """The real editor, in each of its two front ends. An error in the pack's scripts fails."""
+    front_end.errors.clear()
+    yield front_end
+    assert not front_end.pack_errors()

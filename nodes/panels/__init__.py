@@ -1,0 +1,1 @@
+"""Works out what the page shows on each node. The scripts in web/ only draw it."""

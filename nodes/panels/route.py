@@ -1,0 +1,37 @@
+"""The page's one request: given the graph as it is now, what should each node show?"""
+
+import asyncio
+from typing import Any
+
+import folder_paths
+from aiohttp import web
+from server import PromptServer
+
+from ...sba_core.storage import digest
+from ..bridge import results
+from .views import views
+
+
+def register() -> None:
+    """Scripts use the nodes with no server."""
+    server = getattr(PromptServer, "instance", None)
+    if server:
+        server.routes.post("/sba/panels")(_panels)
+
+
+async def _panels(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(_answer, await request.json()))
+
+
+def _answer(question: dict[str, Any]) -> dict[str, Any]:
+    """`prompt` is the graph, `workflow` its id, and `refusal` the errors of a refused run."""
+    refusal = question.get("refusal")
+    run = results.refused_run(refusal) if refusal else results.last_run(question.get("workflow"))
+    return {"views": views(question["prompt"], run), "files": _files()}
+
+
+def _files() -> str | None:
+    """Changes when the page's lists of files need reloading. That is slow, so not during a run."""
+    if PromptServer.instance.prompt_queue.currently_running:
+        return None
+    return digest([folder_paths.get_filename_list(folder) for folder in ("sba", "loras")])

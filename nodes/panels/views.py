@@ -1,0 +1,149 @@
+"""What each of the pack's nodes shows, given the graph as it is now and the workflow's last run.
+
+Beside `class_type` and `inputs`, each node of the graph has `off` if it is muted or bypassed,
+its `memory` of looks, and the numbers of the sliders that were just `moved`.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from ...sba_core.errors import SBAError
+from ..bridge.inputs import SLIDERS
+from ..bridge.prompt_graph import Prompt, ancestors, sources, users
+from ..bridge.results import Run
+from .forecast import forecast
+from .looks import LooksView, last_calls, last_reason, reports_on
+from .parts import Part, line, plot
+
+SIDES = {"down": "input_blocks", "middle": "middle_block", "up": "output_blocks"}
+
+
+def views(prompt: Prompt, run: Run) -> dict[str, Part]:
+    """A view has `lines`, and may have `widgets`, `buttons`, `looks`, a `plot` and `edits`."""
+    found = {}
+    for node_id, node in prompt.items():
+        if "SBA" not in node["class_type"]:
+            continue
+        # An id is used again when a node is replaced.
+        ran = run.prompt.get(node_id, node)["class_type"] == node["class_type"]
+        its_run = run if ran else Run()
+        view = _own_view(prompt, node_id, its_run)
+        said = _results_view(prompt, node_id, its_run)
+        errors = _errors(node_id, its_run)
+        found[node_id] = said | view | {"lines": [*errors, *said["lines"], *view["lines"]]}
+    return found
+
+
+def _own_view(prompt: Prompt, node_id: str, run: Run) -> Part:
+    kind = prompt[node_id]["class_type"]
+    if SLIDERS[0] in prompt[node_id]["inputs"]:
+        return _with_sliders(prompt, node_id, run)
+    if kind == "MixLoRAsAsSBA":
+        return _mix(prompt, node_id, run)
+    if kind == "SBABlockWeights":
+        return _block_weights(prompt, node_id)
+    return {"lines": []}
+
+
+def _with_sliders(prompt: Prompt, node_id: str, run: Run) -> Part:
+    inputs = prompt[node_id]["inputs"]
+    reports = run.results.get(node_id, {}).get("sampling")
+    try:
+        facts = forecast(prompt, node_id)
+        if facts is None and reports and _fed_alike(prompt, run.prompt, node_id):
+            facts = reports[-1]["facts"]
+        if facts:
+            return LooksView(prompt, node_id, facts, run).view()
+        fed = inputs.keys() & {"adapter", "adapter_name"}
+        said = line("Run once to see its looks." if fed else "Connect an adapter.", "quiet")
+    except SBAError as error:
+        said = line(str(error), "error")
+    # Until the looks are known, any control that has been changed may be acting.
+    widgets = {name: {"hidden": inputs.get(name) == 1} for name in SLIDERS}
+    widgets["always_on"] = {"hidden": not inputs.get("always_on")}
+    return {"widgets": widgets, "lines": [said]}
+
+
+def _fed_alike(now: Prompt, then: Prompt, node_id: str) -> bool:
+    one, other = sources(now, node_id), sources(then, node_id)
+    return all(one.get(name) == other.get(name) for name in ("adapter", "adapter_name"))
+
+
+def _mix(prompt: Prompt, node_id: str, run: Run) -> Part:
+    """It has a report of its own when it feeds a sampler with no Apply node between."""
+    with suppress(SBAError):  # The run will say what is wrong with an entry.
+        facts = forecast(prompt, node_id)
+        reports = reports_on(run, node_id, facts) if facts else []
+        if facts and reports:
+            lines = last_calls(reports)
+            for i, look in enumerate(facts["looks"]):
+                lines.append(line(f"{look['name']}. {last_reason(reports, i)}", "quiet"))
+            return {"lines": lines}
+    return {"lines": []}
+
+
+def _block_weights(prompt: Prompt, node_id: str) -> Part:
+    """Hides the controls of blocks in which no connected adapter has a layer."""
+    try:
+        fed = [forecast(prompt, user) for user in users(prompt, node_id)]
+    except SBAError:
+        fed = []
+    known = fed and all(facts and facts["blocks"] for facts in fed)
+    blocks = {block.replace(".", "_") for facts in fed if facts for block in facts["blocks"]}
+    blocks |= {side for side, path in SIDES.items() if any(b.startswith(path) for b in blocks)}
+    widgets = {
+        name: {"hidden": bool(known) and name not in blocks} for name in prompt[node_id]["inputs"]
+    }
+    text = "Only the blocks in which the adapter has layers are shown."
+    return {"widgets": widgets, "lines": [line(text, "quiet")] if known else []}
+
+
+def _results_view(prompt: Prompt, node_id: str, run: Run) -> Part:
+    """What the node itself said in the last run."""
+    said = defaultdict(list, run.results.get(node_id, {}))
+    view: Part = {}
+    texts = said["text"][-1] if said["text"] else []
+    if said["training"]:
+        state = said["training"][-1]
+        texts = [state["status"], state.get("gate"), *texts]
+        view["plot"] = _loss_plot(state)
+    lines = [line(text) for text in texts if text]
+    if lines and _changed(prompt, run.prompt, node_id):
+        lines = [line(text, "quiet") for text in ("Before the last change:", *texts) if text]
+    return view | {"lines": lines}
+
+
+def _changed(now: Prompt, then: Prompt, node_id: str) -> bool:
+    """Whether this node, or one of the pack's that feeds it, has changed since the run."""
+    for current in (node_id, *ancestors(now, node_id)):
+        if current not in then:
+            return True
+        for name, value in now[current]["inputs"].items():
+            before = then[current]["inputs"].get(name)
+            # A Primitive node is a link in a run's graph, and only its value in the page's.
+            primitive = isinstance(before, list) and not isinstance(value, list)
+            if before != value and not primitive and "SBA" in now[current]["class_type"]:
+                return True
+    return False
+
+
+def _loss_plot(state: dict[str, Any]) -> Part | None:
+    total = max(1, state["total"])
+    curves = []
+    for kind in ("loss", "held_out"):
+        curves.append([(step / total, value) for step, value in state[kind]])
+    return plot(curves, ("0", str(total)), keys=("loss", "held out"))
+
+
+def _errors(node_id: str, run: Run) -> list[Part]:
+    """A failure's cause. One that an adapter raised in a sampler shows on the adapter's node."""
+    lines = []
+    for failed, failure in run.failures.items():
+        elsewhere = failure.ours and "SBA" not in run.prompt[failed]["class_type"]
+        applies = SLIDERS[0] in run.prompt.get(node_id, {}).get("inputs", {})
+        if failed == node_id or (
+            elsewhere and applies and node_id in ancestors(run.prompt, failed)
+        ):
+            lines.append(line(f"The last run stopped. {failure.message}", "error"))
+    return lines
