@@ -1,43 +1,50 @@
 """Nodes that train an adapter."""
 
 import gc
+import math
 from dataclasses import Field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import comfy.model_management
+import comfy.sd
 import folder_paths
 import torch
 from comfy_api.latest import io, ui
 
+from ..sba_core.adapter import Adapter, HostPart, Look
 from ..sba_core.data.examples import from_tensors
-from ..sba_core.training import run
+from ..sba_core.errors import SBAError
+from ..sba_core.file_format import load_adapter
+from ..sba_core.lora.mixing import as_look
+from ..sba_core.lora.reading import read_lora
+from ..sba_core.training.job import IfExists, Job
+from ..sba_core.training.run import train
 from ..sba_core.training.settings import Settings
-from .bridge import folders, inputs, pictures
+from .bridge import folders, inputs, pictures, sdxl
 from .bridge.hearing import hearing
-from .bridge.training_host import ComfyHost
+from .bridge.training_host import ComfyHost, check_trainable
 from .bridge.training_view import TrainingView
-from .dataset import CATEGORY, NONE, DatasetSocket
-from .lora_mix import Entry, mixed
+from .dataset import CATEGORY, NONE, DatasetSocket, cache_folder
 
 COMMON = ("steps", "rank", "bases", "lr", "batch_size", "seed")  # on the Train node itself
+ADAPTER_MARK = "SBA: "  # before an adapter in the `start_from` list, as a LoRA may have its name
 SettingsSocket = io.Custom("SBA_SETTINGS")
 
 
 def _widget(spec: Field[Any]) -> Any:
+    """The widget for one field of `Settings`."""
     name, allowed = spec.name, spec.metadata["allowed"]
     shared = {"default": spec.default, "tooltip": spec.metadata["help"]}
     if name not in COMMON:
         shared["optional"] = True  # so that a workflow saved before a setting was added still runs
     if isinstance(spec.default, bool):
         return io.Boolean.Input(name, **shared)
+    if isinstance(spec.default, str) and allowed:
+        return io.Combo.Input(name, list(allowed), **shared)
     if isinstance(spec.default, str):
-        return (
-            io.Combo.Input(name, list(allowed), **shared)
-            if allowed
-            else io.String.Input(name, **shared)
-        )
+        return io.String.Input(name, multiline=True, **shared)
     shared |= {"min": allowed[0], "max": allowed[1]}
     if isinstance(spec.default, int):
         # The front end would otherwise draw a new seed after each run, and so start another.
@@ -80,14 +87,15 @@ class TrainSBAAdapter(io.ComfyNode):
                 io.Combo.Input(
                     "if_exists",
                     ["resume", "stop", "overwrite"],
-                    tooltip="If the name is taken: go on with its run, stop, or start again.",
+                    tooltip="If the name is taken: go on with its run, stop, or start again. "
+                    "Overwrite keeps the old one among the saves.",
                 ),
                 *(_widget(spec) for spec in fields(Settings) if spec.name in COMMON),
                 io.Combo.Input(
                     "start_from",
-                    [NONE, *folder_paths.get_filename_list("loras")],
+                    _start_names(),
                     optional=True,
-                    tooltip="A LoRA to begin as. The adapter then has its layers and ranks.",
+                    tooltip="An adapter to go on from or add a look to, or a LoRA to begin as.",
                 ),
                 SettingsSocket.Input(
                     "settings", optional=True, tooltip="From SBA Training Settings."
@@ -96,42 +104,80 @@ class TrainSBAAdapter(io.ComfyNode):
             outputs=[
                 inputs.AdapterSocket.Output(tooltip="For Apply SBA Adapter."),
                 io.Custom("LOSS_MAP").Output(tooltip="For Plot Loss Graph."),
-                io.Model.Output(
-                    tooltip="The base model, with what start_from has outside the adapter."
-                ),
-                io.Clip.Output(tooltip="The same for the text encoders."),
+                io.Model.Output(tooltip="The model as it came, for Apply SBA Adapter."),
+                io.Clip.Output(tooltip="For the prompts, so that their words call the looks."),
             ],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
+    def fingerprint_inputs(
+        cls, name: str | None, start_from: str | None = NONE, **_: Any
+    ) -> object:
+        """Changes when anything but this node changes the output, or the file to start from."""
+        try:
+            output = folders.output_path("sba", name or "")
+            start = output if start_from in (None, NONE) else _start_path(str(start_from))
+        except SBAError:
+            return None  # A linked name is not known yet, and a bad one is for `execute` to refuse.
+        return folders.outside_changes(output), start != output and str(folders.stamp(start))
+
+    @classmethod
     def execute(
-        cls, model: Any, clip: Any, vae: Any, dataset: Any, name: str, if_exists: run.IfExists,
+        cls, model: Any, clip: Any, vae: Any, dataset: Any, name: str, if_exists: IfExists,
         start_from: str = NONE, settings: dict[str, Any] | None = None, **common: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        chosen, output = Settings(**common, **(settings or {})), folders.output_path("sba", name)
-        run.check_output(output, if_exists)
-        lora = None
-        if start_from != NONE:
-            model, clip, mix = mixed(model, clip, [Entry(start_from)])
-            lora = mix.looks[0]
+        chosen = Settings(**common, **(settings or {}))
+        output = folders.output_path("sba", name)
+        if if_exists not in get_args(IfExists):
+            raise SBAError(f"if_exists is {if_exists!r}, not resume, stop or overwrite.")
+        check_trainable(model)
         if isinstance(dataset, list):
             scaled = [(model.model.process_latent_in(latent), *text) for latent, *text in dataset]
             dataset = partial(from_tensors, scaled)
+        host = partial(_host_with, model, clip, vae)
 
-        cache = Path(folder_paths.get_user_directory(), "sba_cache")
-        job = run.Job(ComfyHost(model, clip, vae), dataset, chosen, output, cache, if_exists, lora)
-        view = TrainingView(cls.hidden and cls.hidden.unique_id)
+        view = TrainingView()
         try:
-            with torch.inference_mode(False):
-                adapter, losses = run.train(job, view)
+            with view.open(), torch.inference_mode(False):
+                start = _read_start(start_from, model)
+                job = Job(host, dataset, chosen, output, cache_folder(), if_exists, start)
+                adapter, losses = train(job, view)
         finally:
             gc.collect()  # The trainer is a cycle that holds a UNet, and a sampler may be next.
             comfy.model_management.soft_empty_cache()
+        folders.note_own_change(output)
 
-        view.show_losses(losses, chosen.steps)
-        shown = {"sba_training": [view.state | {"status": f"Saved {output.name}"}]}
-        if view.samples:
-            shown |= ui.PreviewImage(pictures.as_image(view.samples)).as_dict()
-        finite = [loss for loss in losses if loss == loss]
+        view.plot(losses, len(losses))
+        shown = view.show()
+        if view.sheet:
+            shown |= ui.PreviewImage(pictures.as_image([view.sheet])).as_dict()
+        finite = list(filter(math.isfinite, losses))
         return io.NodeOutput(adapter, {"loss": finite}, model, hearing(clip), ui=shown)
+
+
+def _start_names() -> list[str]:
+    adapters = [ADAPTER_MARK + name for name in folder_paths.get_filename_list("sba")]
+    return [NONE, *adapters, *folders.lora_names()]
+
+
+def _start_path(name: str) -> Path:
+    if name.startswith(ADAPTER_MARK):
+        return folders.find("sba", name.removeprefix(ADAPTER_MARK))
+    return folders.find_lora(name)
+
+
+def _read_start(name: str, model: Any) -> Adapter | Look | None:
+    if name == NONE:
+        return None
+    if name.startswith(ADAPTER_MARK):
+        return load_adapter(_start_path(name))
+    return as_look(read_lora(_start_path(name), sdxl.unet_of(model.model).num_res_blocks[0]))
+
+
+def _host_with(model: Any, clip: Any, vae: Any, part: HostPart | None) -> ComfyHost:
+    """The models to train on, with the host part of `start_from` merged in."""
+    if part:
+        strengths = part.model_strength, part.clip_strength
+        with torch.inference_mode():
+            model, clip = comfy.sd.load_lora_for_models(model, clip, part.tensors, *strengths)
+    return ComfyHost(model, clip, vae)

@@ -18,6 +18,7 @@ TRAINING = "sba.training"
 # About a training run.
 RUN = "sba.run"
 STATE_VERSION = "sba.state_version"
+STATE_CHECKSUM = "sba.state_checksum"
 
 # For model managers.
 TITLE = "modelspec.title"
@@ -27,6 +28,7 @@ PREDICTION_TYPE = "modelspec.prediction_type"
 OUTPUT_NAME = "ss_output_name"
 MODEL_NAME = "ss_sd_model_name"
 STEPS = "ss_steps"
+PLANNED_STEPS = "ss_max_train_steps"
 PICTURE_COUNT = "ss_num_train_images"
 CAPTIONS = "ss_tag_frequency"
 KOHYA_LORA = {"ss_network_module": "networks.lora", "ss_base_model_version": "sdxl_base_v1-0"}

@@ -1,48 +1,87 @@
 """Short training runs on the demo model."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import torch
 
-from benchmarks.measuring import Silent
 from sba_core.data.cache import Cache
 from sba_core.data.dataset import read_dataset
 from sba_core.data.examples import encode_dataset
 from sba_core.demo import styles
 from sba_core.file_format import load_adapter
-from sba_core.training.evaluation import acting, fixed_noise_loss
-from sba_core.training.run import Job, train
+from sba_core.training.evaluation import AdaptedModel, fixed_noise_loss
+from sba_core.training.job import Job
+from sba_core.training.run import train
 from sba_core.training.settings import Settings
 
 QUICK = {"steps": 6, "rank": 2, "resolution": 64, "samples": 0}
+
+
+class Watcher:
+    """An `Observer` that keeps its reports, and presses Ctrl-C after the step `stop_at`."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at = stop_at
+        self.steps = []
+        self.reports = []
+
+    def progress(self, stage, done, total):
+        pass
+
+    def stepped(self, losses, total):
+        self.steps.append(len(losses))
+        if len(losses) == self.stop_at:
+            raise KeyboardInterrupt
+
+    def reported(self, report):
+        self.reports.append(report)
 
 
 def pictures(folder, style=styles.blueprint, count=4, **options):
     return styles.write_pictures(folder, style, count, **{"side": 64} | options)
 
 
-def run(host, data, output, if_exists="stop", observer=None, lora=None, **settings):
+def run(host, data, output, if_exists="stop", observer=None, start_from=None, **settings):
+    """`data` is a folder or a `Dataset`."""
     dataset = data if hasattr(data, "pictures") else read_dataset(data)
-    job = Job(
-        host,
-        dataset,
-        Settings(**QUICK | settings),
-        output,
-        output.parent / "cache",
-        if_exists,
-        lora,
-    )
-    return train(job, observer or Silent())
+    chosen = Settings(**QUICK | settings)
+    job = Job(host, dataset, chosen, output, output.parent / "cache", if_exists, start_from)
+    return train(job, observer or Watcher())
+
+
+def altered(host, spoil=None, denoiser=None, **parts):
+    """The host with other `parts`, or other fields of its `denoiser`.
+
+    The UNet's output in each training step goes through `spoil(output, step)`, from step 1.
+    """
+    original, steps = host.denoiser(torch.float32), []
+
+    def predict(x, *inputs):
+        output = original.predict(x, *inputs)
+        if torch.is_grad_enabled() and x.any():  # The probes of memory are all zeros.
+            steps.append(len(steps) + 1)
+        return spoil(output, len(steps)) if spoil else output
+
+    names = "name", "resolution", "guidance", "device", "encode_pixels", "encode_text", "decode"
+    kept = {name: getattr(host, name) for name in names}
+    changed = replace(original, predict=predict, **denoiser or {})
+    return SimpleNamespace(**kept | parts, denoiser=lambda _: changed)
 
 
 def encoded(host, folder, side=64, **reading):
     cache = Cache(folder.parent / "cache", host)
-    return encode_dataset(read_dataset(folder, **reading), cache, side, 0, Silent().progress)
+    return encode_dataset(read_dataset(folder, **reading), cache, side, 0, Watcher().progress)
 
 
-def loss_on(host, folder, adapter, controls=None, side=128):
-    examples, denoiser = encoded(host, folder, side), host.denoiser(torch.float32)
-    return fixed_noise_loss(
-        examples.train, examples.cache, denoiser, acting(denoiser, adapter, controls)
-    )
+def loss_on(host, folder, adapter, controls=None, side=128, **reading):
+    examples, denoiser = encoded(host, folder, side, **reading), host.denoiser(torch.float32)
+    model = AdaptedModel(denoiser, adapter, controls)
+    return fixed_noise_loss(examples.train, examples.cache, denoiser, model)
+
+
+def step_in(path):
+    return int(load_adapter(path).metadata["ss_steps"])
 
 
 def assert_same_files(one, other, tolerance=0):

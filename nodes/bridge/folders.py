@@ -22,6 +22,7 @@ BAD_PART = re.compile(
 
 # Nodes that load one file share one adapter, for as long as any of them holds it.
 _loaded: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
+_watched: dict[Path, tuple[object, int]] = {}  # a file's last stamp, and its outside changes
 
 
 def register() -> None:
@@ -89,6 +90,26 @@ def output_stamp(folder: str, name: str | None) -> object:
         return str(stamp(output_path(folder, name or "")))
     except (SBAError, OSError):
         return float("nan")
+
+
+def outside_changes(path: Path) -> int:
+    """How often a file was seen to change, come or go, other than by `note_own_change`.
+
+    As a fingerprint, it runs a node again for a deleted file, but not for the one that it wrote.
+    """
+    now = _stamp_if_any(path)
+    seen, changes = _watched.get(path, (now, 0))
+    _watched[path] = now, changes + (now != seen)
+    return _watched[path][1]
+
+
+def note_own_change(path: Path) -> None:
+    _, changes = _watched.get(path, (None, 0))
+    _watched[path] = _stamp_if_any(path), changes
+
+
+def _stamp_if_any(path: Path) -> object:
+    return stamp(path) if path.exists() else None
 
 
 def output_folder(folder: str) -> Path:

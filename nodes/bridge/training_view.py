@@ -1,69 +1,131 @@
-"""A run as the Train node shows it: progress, live loss and sample pictures."""
+"""A run as the Train node shows it: its news, progress, time left, loss and samples."""
 
+import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import comfy.model_management
 import comfy.utils
 from PIL import Image
 
-from ...sba_core.training.run import Report
-from . import panel
+from ...sba_core.training.job import Report
+from . import results
+from .shutdown import saving_before_exit
 
-POINTS = 100
+POINTS = 40  # in the plot of the loss
+SECONDS_BETWEEN_UPDATES = 0.25
+MAX_NEWS = 24  # lines
+PREVIEW_SIDE = 512
 
 
-class TrainingView:
-    """An `Observer`. Cancel is raised from here, between steps."""
+class TrainingView(logging.Handler):
+    """An `Observer` that also shows what the pack logs. Cancel is raised here, between steps."""
 
-    def __init__(self, node_id: str | None) -> None:
-        self.node_id, self.sent_at = node_id, 0.0
-        self.stage, self.bar = "", comfy.utils.ProgressBar(1)
-        self.samples: list[Image.Image] = []
-        self.state: dict[str, Any] = {
-            "status": "",
-            "total": 1,
-            "loss": [],
-            "held_out": [],
-            "gate": "",
-        }
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.sheet: Image.Image | None = None  # the samples of the latest report
+        self._news: list[str] = []
+        self._activity = "Loading the model"
+        self._stage = ""
+        self._bar = comfy.utils.ProgressBar(1)
+        self._losses: list[float] = []
+        self._total = 1
+        self._held_out: list[list[float]] = []
+        self._verdict = ""
+        self._first_step: tuple[int, float] | None = None  # its number, and when it ended
+        self._shown_at = 0.0
 
-    def progress(self, stage: str, done: int, total: int) -> None:
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Shows a run, up to any ending."""
+        logger = logging.getLogger("sba")
+        logger.addHandler(self)
+        try:
+            with saving_before_exit() as self._signals:
+                self.show()
+                yield
+        finally:
+            logger.removeHandler(self)
+            self._activity = "" if self._news else "Stopped before the first step."
+            self.show()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage()
+        if line not in self._news:
+            self._news = [*self._news, line][-MAX_NEWS:]
+            self.show()
+
+    def progress(self, stage: str, done: int, total: int, remark: str = "") -> None:
+        if self._signals.received:
+            raise comfy.model_management.InterruptProcessingException
         comfy.model_management.throw_exception_if_processing_interrupted()
-        if stage != self.stage:  # A bar holds back updates that are behind its last.
-            self.stage, self.bar = stage, comfy.utils.ProgressBar(total)
-        self.bar.update_absolute(done)
-        self.state["status"] = f"{stage}: {done} of {total}"
-        if done == total or time.monotonic() - self.sent_at > 0.25:
-            self._send()
+        if stage != self._stage:  # A bar holds back updates that are behind its last.
+            self._stage = stage
+            self._bar = comfy.utils.ProgressBar(total)
+        self._bar.update_absolute(done)
+        self._activity = f"{stage}: {done} of {total}{remark}"
+        if done == total or time.monotonic() - self._shown_at > SECONDS_BETWEEN_UPDATES:
+            self.show()
 
     def stepped(self, losses: list[float], total: int) -> None:
-        if len(losses) % max(1, total // POINTS) == 0 or len(losses) == total:
-            self.show_losses(losses, total)
-        self.progress("Training", len(losses), total)
+        self.plot(losses, total)
+        step, now = len(losses), time.monotonic()
+        self._first_step = self._first_step or (step, now)
+        first, began = self._first_step
+        remark = ""
+        if first < step < total:
+            remark = f", {duration((now - began) / (step - first) * (total - step))} left"
+        self.progress("Training", step, total, remark)
 
     def reported(self, report: Report) -> None:
         if report.held_out_loss is not None and math.isfinite(report.held_out_loss):
-            self.state["held_out"].append([report.step, report.held_out_loss])
+            self._held_out.append([report.step, report.held_out_loss])
         if report.step:
-            self.state["gate"] = report.movement.verdict
-        if report.samples:
-            self.samples = report.samples
-        if report.samples and report.step < self.state["total"]:  # The last go out as a result.
-            self.bar.update_absolute(self.bar.current, preview=("JPEG", report.samples[0], 512))
-        self._send()
+            self._verdict = report.verdict
+        self.sheet = report.sheet() if report.samples else None
+        if (
+            self.sheet
+        ):  # The host goes on showing its last preview, so the last samples are one too.
+            self._bar = comfy.utils.ProgressBar(1)
+            self._bar.update_absolute(1, preview=("JPEG", self.sheet, PREVIEW_SIDE))
+            self._stage = ""
+        self.show()
 
-    def show_losses(self, losses: list[float], total: int) -> None:
-        """As means over stretches of steps, since one step's loss mostly tells its timestep."""
-        size = max(1, total // 40)
-        stretches = {
-            min(i + size, len(losses)): [x for x in losses[i : i + size] if math.isfinite(x)]
-            for i in range(0, len(losses), size)
+    def plot(self, losses: list[float], total: int) -> None:
+        self._losses = losses
+        self._total = max(1, total)
+
+    def show(self) -> dict[str, Any]:
+        """Sends how things stand to the page, and returns it as a `ui` result."""
+        self._shown_at = time.monotonic()
+        state = {
+            "status": "\n".join([*self._news, self._activity]).strip(),
+            "total": self._total,
+            "loss": means_over_stretches(self._losses, max(1, self._total // POINTS)),
+            "held_out": list(self._held_out),
+            "gate": self._verdict,
         }
-        points = [[step, sum(values) / len(values)] for step, values in stretches.items() if values]
-        self.state |= {"loss": points, "total": max(1, total, len(losses))}
+        return results.training(state)
 
-    def _send(self) -> None:
-        self.sent_at = time.monotonic()
-        panel.send("sba.training", {"node": self.node_id, **self.state})
+
+def means_over_stretches(losses: list[float], size: int) -> list[list[float]]:
+    """`[last step, mean]` of each stretch, since one step's loss mostly tells its timestep."""
+    points = []
+    for start in range(0, len(losses), size):
+        stretch = losses[start : start + size]
+        finite = list(filter(math.isfinite, stretch))
+        if finite:
+            points.append([start + len(stretch), fmean(finite)])
+    return points
+
+
+def duration(seconds: float) -> str:
+    """Such as `40 s`, `12 min` or `1 h 5 min`."""
+    if seconds < 90:
+        return f"{math.ceil(seconds)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

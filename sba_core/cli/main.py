@@ -13,17 +13,18 @@ from io import TextIOWrapper
 
 from ..errors import SBAError, printable
 from . import dataset, evaluate, import_lora, info, sample, train
+from .flags import with_flag_files
 
 COMMANDS = (info, dataset, train, evaluate, sample, import_lora)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows can't take every caption.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     warnings.filterwarnings("ignore", "Image size")  # Pillow's, at half of the size that it refuses
     try:
+        args = build_parser().parse_args(with_flag_files(sys.argv[1:] if argv is None else argv))
         args.run(args)
     except (SBAError, OSError) as error:
         sys.exit(f"sba: {printable(str(error))}")

@@ -22,6 +22,7 @@ LATENT_PIXELS_AT_ONCE = 128 * 128  # a picture of one megapixel
 SAMPLE_STEPS = 20
 
 Counter = Callable[[int, int], None]  # done, total
+Predict = Callable[[Tensor, Tensor], Tensor]  # the noise or v, from a latent and its timestep [1]
 
 
 class EncodedPrompt(NamedTuple):
@@ -108,7 +109,6 @@ def fixed_noise_loss(
     return total / (DRAWS * len(examples))
 
 
-@torch.no_grad()
 def sample(
     model: AdaptedModel,
     positive: EncodedPrompt,
@@ -119,27 +119,56 @@ def sample(
     steps: int = SAMPLE_STEPS,
     count: Counter = _uncounted,
 ) -> Tensor:
-    """One square latent `[1, 4, h, w]`, by DDIM with guidance.
+    """One square latent `[1, 4, h, w]`."""
+    predict = guided(model, positive, negative, resolution, guidance)
+    return ddim(predict, model.denoiser, resolution, seed, steps, count)
+
+
+def guided(
+    model: AdaptedModel,
+    positive: EncodedPrompt,
+    negative: EncodedPrompt,
+    resolution: int,
+    guidance: float,
+) -> Predict:
+    """The model's prediction under guidance.
 
     The negative prompt's row takes the positive's looks, and its pooled text for the gates.
     """
     denoiser = model.denoiser
-    device = denoiser.device
-    side = resolution // 8
-    x = torch.randn(1, 4, side, side, generator=torch.Generator().manual_seed(seed)).to(device)
-    pooled = positive.pooled[None].to(device)
+    pooled = positive.pooled[None].to(denoiser.device)
     positive_inputs = _conditioning(positive, resolution, denoiser)
     negative_inputs = _conditioning(negative, resolution, denoiser)
 
+    def predict(x: Tensor, timestep: Tensor) -> Tensor:
+        with model.adapted(timestep, pooled, positive.text):
+            wanted = denoiser.predict(x, timestep, *positive_inputs).float()
+        if guidance == 1:
+            return wanted
+        with model.adapted(timestep, pooled, positive.text, negative.text or ""):
+            unwanted = denoiser.predict(x, timestep, *negative_inputs).float()
+        return unwanted.lerp(wanted, guidance)
+
+    return predict
+
+
+@torch.no_grad()
+def ddim(
+    predict: Predict,
+    denoiser: Denoiser,
+    resolution: int,
+    seed: int,
+    steps: int = SAMPLE_STEPS,
+    count: Counter = _uncounted,
+) -> Tensor:
+    """The square latent to which `predict` leads from a seed's noise."""
+    side = resolution // 8
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(1, 4, side, side, generator=generator).to(denoiser.device)
     timesteps = torch.linspace(LAST_TIMESTEP, 0, steps + 1).long()[:-1]
     levels = [*denoiser.alphas_cumprod[timesteps].tolist(), 1.0]
     for i, (level, next_level) in enumerate(pairwise(levels)):
-        t = timesteps[i, None].to(device)
-        with model.adapted(t, pooled, positive.text):
-            output = denoiser.predict(x, t, *positive_inputs).float()
-        if guidance != 1:
-            with model.adapted(t, pooled, positive.text, negative.text or ""):
-                output = denoiser.predict(x, t, *negative_inputs).float().lerp(output, guidance)
+        output = predict(x, timesteps[i, None].to(denoiser.device))
         x = _ddim_step(x, output, level, next_level, denoiser.v_prediction)
         count(i + 1, steps)
     return x

@@ -1,61 +1,75 @@
-"""Turns the trained values into a file to share: named bases and metadata, but no local path."""
+"""Turns trained values into a file to share: names and metadata, but no local path or caption."""
 
 import json
 from collections import Counter
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from ..adapter import Adapter, Layer, Look
-from ..data.examples import Example, Examples
+from .. import metadata as keys
+from ..adapter import Layer, Look
+from ..data.examples import Examples
 from ..gates.naming import name_bases
 from ..gates.study import summary
+from .plan import Goal
 from .settings import Settings
+from .trainer import Trainer
 
 MAX_TAGS = 1000
 
 
-def with_named_bases(look: Look, grid: Tensor, probes: list[Example]) -> Look:
-    """The same function, with its bases ordered and named by what the gate does on `grid`."""
+def published_look(trainer: Trainer, goal: Goal) -> Look:
+    """The trainer's look under its name and words, with how it was trained."""
+    look = trainer.look()
+    taken_as_it_was = trainer.parameters.start is goal.origin or (goal.origin and goal.origin.gated)
+    if not taken_as_it_was:  # Otherwise its sliders keep their places.
+        look = _with_named_bases(look, trainer)
+
+    layers = {}
+    for name, layer in look.layers.items():
+        dtypes = [torch.float16] * len(layer)
+        if goal.origin:  # Step 0 must be exactly where the run started.
+            dtypes = [
+                t.dtype if taken_as_it_was else torch.float32 for t in goal.origin.layers[name]
+            ]
+        layers[name] = Layer(*map(_stored_as, layer, dtypes))
+
+    used = asdict(trainer.settings) | {"lr": trainer.lr, "bases": look.num_bases}
+    del used["sample_prompt"]
+    about = {keys.TRAINING: json.dumps(used)} | summary(look.gate, trainer.grid)
+    return replace(look, layers=layers, name=goal.name, words=goal.words, metadata=about)
+
+
+def _stored_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """bf16 becomes fp32, as its eight bits would round a short run's training away."""
+    return tensor.half() if dtype == torch.float16 else tensor
+
+
+def _with_named_bases(look: Look, trainer: Trainer) -> Look:
+    """The same function, with its bases ordered and named by what its gate does."""
     gate = look.gate
     if look.basis_names or gate.weight is None:
         return look
-    names = name_bases(gate, grid)
+    names = name_bases(gate, trainer.grid)
     order = list(names)
-    layers = {n: layer._replace(bases=layer.bases[order]) for n, layer in look.layers.items()}
+    layers = {}
+    for name, layer in look.layers.items():
+        layers[name] = layer._replace(bases=layer.bases[order])
     gate = replace(gate, weight=gate.weight[:, order], bias=gate.bias[:, order])
     return replace(look, layers=layers, gate=gate, basis_names=tuple(names.values()))
 
 
-def published(
-    look: Look,
-    grid: Tensor,
-    examples: Examples,
-    settings: Settings,
-    facts: dict[str, str],
-    output: Path,
-    dtype: torch.dtype,
-) -> Adapter:
-    """Adds what model managers read, and `facts`."""
-    pictures = {e.latent: e for e in examples.train if not e.regularising}.values()
-    tags = Counter(tag.strip() for e in pictures for tag in e.caption.split(",") if tag.strip())
-    used = {key: value for key, value in asdict(settings).items() if key != "sample_prompt"}
-    triggers = ", ".join(filter(None, (examples.trigger, *examples.basis_names)))
-    metadata = {
-        "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": "stable-diffusion-xl-v1-base/sba",
-        "modelspec.implementation": "comfyui-sba",
-        "modelspec.title": output.stem,
-        "modelspec.resolution": f"{settings.resolution}x{settings.resolution}",
-        "modelspec.trigger_phrase": triggers,
-        "ss_output_name": output.stem,
-        "ss_num_train_images": str(len(pictures)),
-        "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(MAX_TAGS))}),
+def for_model_managers(title: str, examples: Examples, settings: Settings) -> dict[str, str]:
+    """Metadata about the dataset. Its captions are among it only if they are to be shared."""
+    captions = {e.latent: e.caption for e in examples.train if not e.regularising}
+    metadata = keys.model_spec("sba", title) | {
+        keys.OUTPUT_NAME: title,
+        keys.RESOLUTION: f"{settings.resolution}x{settings.resolution}",
+        keys.PICTURE_COUNT: str(len(captions)),
     }
-    about = {"sba.training": json.dumps(used | {"bases": look.num_bases})}
-    layers = {n: Layer(*(t.to(dtype) for t in layer)) for n, layer in look.layers.items()}
-    look = replace(look, layers=layers, metadata=about | summary(look.gate, grid))
-    look = replace(look, name=output.stem, words=examples.trigger)
-    return Adapter((look,), metadata=metadata | facts, name=output.name)
+    if settings.share_captions:
+        tags: Counter[str] = Counter()
+        for caption in captions.values():
+            tags.update(tag.strip() for tag in caption.split(",") if tag.strip())
+        metadata[keys.CAPTIONS] = json.dumps({"dataset": dict(tags.most_common(MAX_TAGS))})
+    return metadata

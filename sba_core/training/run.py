@@ -1,200 +1,225 @@
-"""A whole training run: encode, train, report and save, so that no ending loses it."""
+"""A whole training run, from a job to a file, such that no ending loses it."""
 
-import logging
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Protocol
 
-import torch
-from PIL import Image
-
-from ..adapter import Adapter, Look
-from ..data.cache import Cache
-from ..data.dataset import Dataset
-from ..data.examples import Examples, encode_dataset
-from ..data.pictures import to_picture
+from .. import metadata as keys
+from ..adapter import Adapter, HostPart
 from ..errors import SBAError
-from ..file_format import load_adapter, save_adapter
-from ..gates.study import Movement, movement
-from ..storage import digest, refuse_existing
-from .batches import steps_in_epoch
-from .evaluation import EncodedPrompt, acting, fixed_noise_loss, sample
-from .host import Host, compute_dtype
-from .publishing import published, with_named_bases
-from .settings import Settings
-from .start import starting_look
-from .state import load_state, save_state, settings_of_old_run, state_path
-from .trainer import Processes, Trainer
+from .host import Host, is_out_of_memory
+from .job import IfExists, Observer, Spell, log
+from .job import Job as Job
+from .learner import Learner
+from .output import check_room, claimed
+from .preparation import Preparation
+from .publishing import for_model_managers
+from .resuming import CantResume, check_name, stopped_run
+from .saver import Saver
+from .state import State
+from .turns import next_turns
 
-IfExists = Literal["stop", "resume", "overwrite"]
-
-
-@dataclass(frozen=True)
-class Report:
-    step: int
-    movement: Movement
-    held_out_loss: float | None
-    samples: list[Image.Image]
+# A state is three times its looks' size and exists twice while it is replaced, beside two adapters.
+ROOM_PER_BYTE = 8
 
 
-class Observer(Protocol):
-    """A front end. To stop the run it raises from any of these, and the run saves."""
-
-    def progress(self, stage: str, done: int, total: int) -> None: ...
-    def stepped(self, losses: list[float], total: int) -> None: ...
-    def reported(self, report: Report) -> None: ...
-
-
-@dataclass(frozen=True)
-class Job:
-    host: Host
-    data: Dataset | Callable[[Cache], Examples]
-    settings: Settings
-    output: Path
-    cache_folder: Path
-    if_exists: IfExists = "stop"
-    lora: Look | None = None  # an imported LoRA to start from
-    processes: Processes = field(default_factory=Processes)
-
-
-def check_output(output: Path, if_exists: IfExists) -> None:
-    """Cheap, so front ends call it before they load a model."""
-    if output.suffix != ".safetensors":
-        raise SBAError(f"{output.name} must end in .safetensors.")
-    if if_exists == "stop" and state_path(output).exists():
-        raise SBAError(f"{output.name} has a run already. Resume it, or ask to overwrite.")
-    if if_exists == "stop" or (if_exists == "resume" and not state_path(output).exists()):
-        refuse_existing(output)
+def check_output(output: Path, if_exists: IfExists, spell: Spell) -> None:
+    """Raises what `train` would about its output, for a front end that has slow work before it."""
+    with claimed(output):
+        check_name(output, if_exists, spell)
 
 
 def train(job: Job, observer: Observer) -> tuple[Adapter, list[float]]:
-    """Returns the adapter as it was saved, and each step's loss."""
-    check_output(job.output, job.if_exists)
+    """Does the job. Returns the adapter as it was saved, and each step's loss."""
+    with claimed(job.output) if job.writes else nullcontext():
+        check_name(job.output, job.if_exists, job.spell)
+        try:
+            return _Run(job, observer, _prepare(job, observer)).finish()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+    # Raised from the handler, it would keep the failed step's tensors alive in its traceback.
+    raise _out_of_memory(job)
+
+
+def _prepare(job: Job, observer: Observer) -> Preparation:
+    """Goes on with the stopped run if there is one. Overwrite starts again where it can't."""
+    loaded: list[Host] = []
+
+    def load_host(part: HostPart | None) -> Host:
+        if not loaded:
+            loaded.append(job.host(part) if callable(job.host) else job.host)
+        return loaded[0]
+
     try:
-        return _Run(job, observer).finish()
-    except torch.cuda.OutOfMemoryError:
-        pass  # Raising from here would keep the failed step's tensors alive in the traceback.
-    raise SBAError(
-        "Out of GPU memory. Set checkpointing to on, lower batch_size (accumulation gives the "
-        "same effect) or resolution, set samples to 0, or turn cuda_graphs off."
-        + (" From a LoRA, activation none halves the rank." if job.lora else "")
+        prepared = Preparation(job, observer, stopped_run(job), load_host)
+        planned = sum(learner.length for learner in prepared.learners)
+        if job.if_exists != "overwrite" or len(prepared.state.losses) <= planned:
+            return prepared
+        cause = f"the stopped run is past step {planned}"
+        del prepared
+    except CantResume as refusal:
+        if job.if_exists != "overwrite":
+            raise
+        cause = refusal.cause
+    log.info("Starting again from step 0, as %s.", cause)
+    return Preparation(job, observer, None, load_host)
+
+
+def _out_of_memory(job: Job) -> SBAError:
+    spell = job.spell
+    smaller = f"{spell('batch_size')} ({spell('accumulation')} makes up for it), "
+    smaller += f"{spell('resolution')} or {spell('rank')}"
+    keeping = ""
+    if job.output.exists():
+        keeping = f" Set its {spell('start_from')} to the last save to keep what was learnt."
+    return SBAError(
+        f"Out of memory. Set {spell('checkpointing')} to on and turn {spell('cuda_graphs')} off, "
+        f"then go on with {spell('resume')}. If that is not enough, lower {smaller} in a new run, "
+        f"under another name or with {spell('overwrite')}.{keeping}"
     )
 
 
-def _lora_digest(lora: Look) -> str:
-    """As 0.1.0 took it, whose LoRAs had a gate with a bias of 30."""
-    return digest(torch.full((1, 1), 30.0), *lora.tensors()[1:])
-
-
 class _Run:
-    def __init__(self, job: Job, observer: Observer) -> None:
-        self.job, self.observer = job, observer
-        host, data = job.host, job.data
-        settings = replace(job.settings, resolution=job.settings.resolution or host.resolution)
+    """The loop: rounds in which each look takes a turn, with a save and a report after each."""
 
-        cache = Cache(job.cache_folder, host)
-        if isinstance(data, Dataset):
-            resolution, holdout = settings.resolution, settings.holdout
-            examples = encode_dataset(data, cache, resolution, holdout, observer.progress)
-        else:
-            examples = data(cache)
-        self.examples = examples
-        self.prompts = [example.text for example in examples.some(16)]
-        if settings.sample_prompt:
-            self.prompts = [cache.add_caption(settings.sample_prompt)]
-
-        epoch = steps_in_epoch(examples, settings, job.processes.count)
-        settings = replace(settings, steps=settings.planned_steps(epoch))
-        if job.if_exists == "resume" and state_path(job.output).exists():
-            settings = settings_of_old_run(state_path(job.output), settings)
-
-        self.denoiser = denoiser = host.denoiser(compute_dtype(settings.precision, host.device))
-        start = starting_look(examples, denoiser, settings, job.lora)
-        self.trainer = Trainer(start, examples, denoiser, settings, job.processes)
-        self.settings = replace(settings, lr=self.trainer.lr)
-        self.grid = self.trainer.grid
-
-        self.identity = settings.fixed() | {
-            "batch_size": settings.batch_size * job.processes.count,
-            "the pictures or captions": examples.identity,
-            "the LoRA to start from": job.lora and _lora_digest(job.lora),
-        }
-        self.run_id = digest(self.identity)
-        self.saved_at = -1
-        if job.if_exists == "resume" and state_path(job.output).exists():
-            self._resume()
-
-    def _resume(self) -> None:
-        output = self.job.output
-        saved = load_state(state_path(output), self.trainer, self.identity)
-        if output.exists() and load_adapter(output).metadata.get("sba.run") != digest(saved):
-            refuse_existing(output)  # Another adapter has taken the name since.
+    def __init__(self, job: Job, observer: Observer, prepared: Preparation) -> None:
+        self.job = job
+        self.observer = observer
+        self.prepared = prepared
+        self.learners = prepared.learners
+        self.losses = prepared.state.losses
+        self.total = sum(max(one.length, len(one.losses)) for one in self.learners)
+        self.saver = Saver(job, len(self.losses))
+        self.divergences: dict[str, str] = {}  # by the look's name
 
     def finish(self) -> tuple[Adapter, list[float]]:
-        trainer, settings = self.trainer, self.settings
-        losses = trainer.losses
-        began_at = len(losses)
+        if self.job.writes and len(self.losses) < self.total:
+            check_room(self.job.output, ROOM_PER_BYTE * sum(one.size for one in self.learners))
+        self._announce()
         try:
-            if not losses:
-                self._report(samples=0)
-            while len(losses) < settings.steps:
-                trainer.step()
-                self.observer.stepped(losses, settings.steps)
-                due = len(losses) % settings.save_every == 0 and len(losses) < settings.steps
-                if due and not math.isnan(losses[-1]):
-                    self._save()
-                    self._report(settings.samples)
+            self._train()
+            adapter = self._adapter()
+            if self.job.writes:
+                self.saver.finish(
+                    adapter, self._state(), next(iter(self.divergences.values()), None)
+                )
         except BaseException:
-            # Weights that have stopped giving a finite loss must not replace an earlier save.
-            diverged = losses and math.isnan(losses[-1]) and (began_at or self.saved_at > 0)
-            if len(losses) > began_at and not diverged:
-                self._save_after_failure()
+            self._save_as_stopped()
             raise
-        adapter = self._save()
-        self._report(settings.samples)
-        return adapter, losses
+        finally:
+            for learner in self.learners:
+                learner.close()
+        log.info("Saved %s after %s steps.", self.job.output.name, len(self.losses))
+        self._report(adapter)
+        return adapter, self.losses
 
-    def _save(self) -> Adapter:
-        job, step = self.job, len(self.trainer.losses)
-        facts = {
-            "modelspec.prediction_type": "v" if self.denoiser.v_prediction else "epsilon",
-            "ss_sd_model_name": job.host.name,
-            "ss_steps": str(step),
-            "sba.run": self.run_id,
-        }
-        look = with_named_bases(self.trainer.look(), self.grid, self.trainer.probes)
-        dtype = torch.float32 if job.lora else torch.float16  # A LoRA must come through exactly.
-        adapter = published(look, self.grid, self.examples, self.settings, facts, job.output, dtype)
-        if job.processes.index == 0 and step != self.saved_at:
-            save_state(state_path(job.output), self.trainer, self.identity)
-            save_adapter(adapter, job.output)
-            self.saved_at = step
-        return adapter
+    def _announce(self) -> None:
+        for learner in self.learners:
+            log.info("%s: %s steps.", learner.goal.describe(), learner.length)
+        if self.job.folders and self.job.trigger:
+            log.info(
+                '"%s" is in every caption, but only folders\' names call looks.', self.job.trigger
+            )
+        if 0 < len(self.losses) < self.total:
+            log.info("Resuming from step %s.", len(self.losses))
+        elif self.losses:
+            log.info("No steps are left. Raise %s to train further.", self.job.spell("steps"))
 
-    def _save_after_failure(self) -> None:
-        try:
-            self._save()
-        except Exception as error:  # It must not hide what stopped the run.
-            logging.getLogger("sba").error("The last steps could not be saved: %s", error)
+    def _train(self) -> None:
+        every = self.prepared.settings.save_every
+        if not self.losses and self.total:
+            self._report(self._adapter(), with_samples=False)
+        while len(self.losses) < self.total:
+            taken = [len(learner.losses) for learner in self.learners]
+            lengths = [learner.length for learner in self.learners]
+            turns = next_turns(taken, lengths, every - len(self.losses) % every)
+            for learner, steps in zip(self.learners, turns, strict=True):
+                if steps:
+                    self._take_turn(learner, steps)
+            if len(self.losses) < self.total and self._is_sound():
+                self._save_on_the_way()
 
-    def _report(self, samples: int) -> None:
-        if self.job.processes.index:
+    def _take_turn(self, learner: Learner, steps: int) -> None:
+        for other in self.learners:
+            if other is not learner:
+                other.park()
+        trainer = learner.trainer()
+        for _ in range(steps):
+            self.losses.append(trainer.step())
+            if len(trainer.losses) == learner.length:
+                trainer.check_finite()
+            self.observer.stepped(self.losses, self.total)
+
+        name, warning = learner.goal.name, trainer.divergence()
+        if warning is None:
+            self.divergences.pop(name, None)
             return
-        examples, denoiser, progress = self.examples, self.denoiser, self.observer.progress
-        look, cache, host = self.trainer.look(), examples.cache, self.job.host
-        adapted, loss, pictures = acting(denoiser, Adapter((look,))), None, []
-        if examples.held_out:
-            scoring = partial(progress, "Held-out loss")
-            loss = fixed_noise_loss(examples.held_out, cache, denoiser, adapted, scoring)
-        for i in range(samples):
-            texts = examples.empty, self.prompts[i % len(self.prompts)]
-            negative, positive = [EncodedPrompt(None, *cache.embedding(text)) for text in texts]
-            side = self.settings.resolution
-            sampling = partial(progress, "Sampling")
-            latent = sample(adapted, positive, negative, side, i, host.guidance, count=sampling)
-            pictures.append(to_picture(host.decode(latent)[0]))
-        step = len(self.trainer.losses)
-        self.observer.reported(Report(step, movement(look.gate, self.grid), loss, pictures))
+        if name not in self.divergences:
+            log.warning("%s: %s", name, warning)
+        self.divergences[name] = warning
+
+    def _save_on_the_way(self) -> None:
+        if not self.job.writes:
+            return
+        adapter = self._adapter()
+        try:
+            self.saver.save(adapter, self._state(), keep=True)
+        except (SBAError, OSError) as error:
+            log.warning(
+                "The save of step %s failed; the next will try again. %s", len(self.losses), error
+            )
+        self._report(adapter)
+
+    def _save_as_stopped(self) -> None:
+        """Saves what is worth saving, and says truly how things stand."""
+        step, saver = len(self.losses), self.saver
+        if not self.job.writes or self.prepared.state.record.finished and step == saver.saved_step:
+            return
+        try:
+            # Weights that give no finite loss must not replace a save, or pass for a finished run.
+            is_first = not saver.saved_step and step < self.total
+            if step > saver.saved_step and (is_first or self._is_sound()):
+                saver.save(self._adapter(), self._state(), keep=False)
+        except Exception as error:  # It must not hide what stopped the run.
+            log.warning("Step %s could not be saved: %s", step, error)
+
+        if not saver.saved_step:
+            log.info("Stopped at step %s. Nothing was saved.", step)
+        elif saver.saved_step < step:
+            log.info("Stopped at step %s. The last save is of step %s.", step, saver.saved_step)
+        else:
+            going_on = self.job.spell(
+                "overwrite" if self.job.if_exists == "overwrite" else "resume"
+            )
+            log.info("Stopped and saved at step %s. Run again with %s to go on.", step, going_on)
+
+    def _is_sound(self) -> bool:
+        return all(learner.is_sound() for learner in self.learners)
+
+    def _state(self) -> State:
+        looks = [learner.state() for learner in self.learners]
+        return replace(self.prepared.state, looks=looks)
+
+    def _adapter(self) -> Adapter:
+        prepared, output = self.prepared, self.job.output
+        metadata = for_model_managers(output.stem, prepared.examples, prepared.settings) | {
+            keys.PREDICTION_TYPE: prepared.prediction,
+            keys.MODEL_NAME: prepared.host.name,
+            keys.STEPS: str(len(self.losses)),
+            keys.PLANNED_STEPS: str(self.total),
+            keys.RUN: prepared.state.record.id,
+        }
+        looks = prepared.plan.arranged([learner.look() for learner in self.learners])
+        return Adapter(looks, metadata=metadata, name=output.name)
+
+    def _report(self, adapter: Adapter, with_samples: bool = True) -> None:
+        if not self.job.writes:
+            return
+        prepared = self.prepared
+        movements = {learner.goal.name: learner.movement() for learner in self.learners}
+        report = prepared.reviewer.report(
+            prepared.denoiser, adapter, len(self.losses), movements, with_samples=with_samples
+        )
+        self.saver.keep_samples(report, prepared.state)
+        self.observer.reported(report)

@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from pathlib import Path
 
@@ -43,15 +44,25 @@ def test_the_library_and_the_pack_read_each_others_files(tmp_path, monkeypatch, 
     assert_same(read_tensors(theirs)[0], tensors)
 
 
-def test_writing_holds_one_chunk_and_reading_one_copy(tmp_path):
-    tensors = {"large": torch.ones(8 * storage.CHUNK)}
-    with torch.profiler.profile(profile_memory=True) as writing:
-        write_tensors(tmp_path / "a", tensors, {}, durable=False)
-    with torch.profiler.profile(profile_memory=True) as reading:
-        read_tensors(tmp_path / "a")
-    size = tensors["large"].nbytes
-    assert 0 < max(event.cpu_memory_usage for event in writing.events()) <= size / 8
-    assert sum(max(0, event.self_cpu_memory_usage) for event in reading.events()) == size
+def peak_growth(work):
+    """In bytes of this process's resident memory."""
+
+    def kilobytes(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = kilobytes("VmRSS")
+    work()
+    return 1024 * (kilobytes("VmHWM") - before)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux")
+def test_writing_holds_no_copy_and_reading_one(tmp_path):
+    large = torch.ones(2**25)
+    path = tmp_path / "a"
+    assert peak_growth(lambda: write_tensors(path, {"a": large}, {})) < 0.5 * large.nbytes
+    assert 0.5 * large.nbytes < peak_growth(lambda: read_tensors(path)) < 1.2 * large.nbytes
+    path.unlink()
 
 
 @pytest.mark.parametrize("refusals", [2, 99])

@@ -1,199 +1,212 @@
-import json
+"""However a run ends, it can go on, and no finished file is lost."""
+
 import math
 import shutil
-import signal
-import subprocess
-import sys
-import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.measuring import Silent
 from sba_core.data.dataset import read_dataset
-from sba_core.demo import styles
-from sba_core.demo.host import DemoHost
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter
-from tests.runs import assert_same_files, pictures, run
+from sba_core.training import saver
+from sba_core.training.output import claimed
+from sba_core.training.saves import saves_of
+from tests.runs import Watcher, altered, assert_same_files, run, step_in
 
 
-class Stopping(Silent):
-    def __init__(self, at):
-        super().__init__()
-        self.at = at
-
-    def stepped(self, losses, total):
-        if len(losses) == self.at:
-            raise KeyboardInterrupt
+def stop_at(step, host, data, output, if_exists="resume", **settings):
+    with pytest.raises(KeyboardInterrupt):
+        run(host, data, output, if_exists, Watcher(step), **settings)
 
 
-def failing(host, spoil):
-    """A host whose UNet's output goes through `spoil(output, calls)`."""
-    denoiser, calls = host.denoiser(torch.float32), []
-
-    def predict(*inputs):
-        calls.append(1)
-        return spoil(denoiser.predict(*inputs), len(calls))
-
-    parts = ("name", "resolution", "device", "encode_pixels", "encode_text")
-    kept = {part: getattr(host, part) for part in parts}
-    return SimpleNamespace(**kept, denoiser=lambda _: replace(denoiser, predict=predict))
+def kept(output):
+    return sorted(path.stem for path in output.with_suffix(".saves").glob("*.safetensors"))
 
 
-@pytest.fixture
-def data(tmp_path):
-    for style in (styles.ink, styles.neon):
-        pictures(tmp_path / "data" / style.__name__, style, 2)
-    return tmp_path / "data"
+def never_loaded(_):
+    pytest.fail("The refusal came after the model was loaded.")
 
 
 @pytest.mark.parametrize(
     ("by_folder", "settings"),
-    [(False, {"accumulation": 2}), (True, {"batch_size": 2}),
-     (False, {"gate": "author", "adaptive_rank": True, "sparsity": 0.01})],
-)  # fmt: skip
+    [
+        (False, {"accumulation": 2, "optimizer": "adamw"}),
+        (True, {"batch_size": 2}),
+        (False, {"gate": "author", "sparsity": 0.01}),
+    ],
+)
 def test_resuming_any_number_of_times_gives_the_unbroken_runs_tensors(
-    host, data, by_folder, settings
+    host, data, output, by_folder, settings, caplog
 ):
-    dataset, settings = read_dataset(data, folders_as_bases=by_folder), settings | {"steps": 8}
-    whole, broken = data.parent / "whole.safetensors", data.parent / "broken.safetensors"
-    _, losses = run(host, dataset, whole, **settings)
-    for step in (2, 3, 6):
-        with pytest.raises(KeyboardInterrupt):
-            run(host, dataset, broken, "resume", Stopping(step), **settings)
-        assert load_adapter(broken).metadata["ss_steps"] == str(step)
-    for _ in range(2):  # The second time there is nothing left to do.
-        assert run(host, dataset, broken, "resume", **settings)[1] == losses
-        assert_same_files(whole, broken)
-    assert run(host, dataset, data.parent / "other.safetensors", seed=1, **settings)[1] != losses
+    dataset = read_dataset(data, folders_as_bases=by_folder)
+    whole = output.with_stem("whole")
+    _, losses = run(host, dataset, whole, steps=7, **settings)
+    settings = settings | {"steps": 7, "save_every": 4}  # Looks then take other turns.
+    for step in (1, 3, 5):
+        stop_at(step, host, dataset, output, **settings)
+        assert step_in(output) == step
+        assert f"Stopped and saved at step {step}." in caplog.text
+    assert sorted(run(host, dataset, output, "resume", **settings)[1]) == sorted(losses)
+    assert "Resuming from step 5." in caplog.text
+    assert_same_files(whole, output)
 
 
-def test_nothing_is_overwritten_unasked(host, data):
-    output, other = data.parent / "a.safetensors", data.parent / "b.safetensors"
+def test_a_deleted_result_is_written_again_from_the_state(host, data, output):
+    run(host, data, output, steps=2)
+    first = output.rename(output.with_stem("first"))
+    for _ in range(2):
+        watcher = Watcher()
+        run(host, data, output, "resume", watcher, steps=2)
+        assert not watcher.steps
+    assert_same_files(first, output)
+    assert not kept(output)
+
+
+def test_a_name_in_use_is_refused_before_the_model_loads(host, data, output):
     run(host, data, output, steps=1)
-    run(host, data, other, steps=1, seed=1)
-    before = output.read_bytes()
-    with pytest.raises(SBAError, match="has a run already"):
-        run(host, data, output)
-    with pytest.raises(SBAError, match="changed: rank"):
-        run(host, data, output, "resume", rank=3)
-    tuned = DemoHost(torch.device("cpu"))
-    for weight in tuned.unet.parameters():
-        weight.data *= 1.1
-    with pytest.raises(SBAError, match="changed: the model"):
-        run(tuned, data, output, "resume")
-    assert output.read_bytes() == before
-
+    with pytest.raises(SBAError, match="has a run already.*if_exists at resume"):
+        run(never_loaded, data, output)
+    other = output.with_stem("other")
+    run(host, data, other, steps=1)
     shutil.copy(other, output)
     with pytest.raises(SBAError, match="exists already"):
-        run(host, data, output, "resume")
-    (data / "ink" / "000.txt").write_text("edited")
-    with pytest.raises(SBAError, match="changed: the pictures or captions"):
-        run(host, data, other, "resume", seed=1)
-    assert_same_files(output, other)
-    assert (
-        run(host, data, output, "overwrite", rank=3, steps=1)[0]
-        .layers["middle_block.1.proj_in"]
-        .rank
-        == 3
-    )
+        run(never_loaded, data, output, "resume")
+    output.with_suffix(".sba-state").unlink()
+    with pytest.raises(SBAError, match="exists already"):
+        run(never_loaded, data, output, "resume")
 
 
-def test_a_bad_step_is_skipped_and_a_run_of_them_stops_with_the_cause(host, data):
-    output = data.parent / "a.safetensors"
-    _, losses = run(failing(host, lambda y, call: y * math.nan if call == 3 else y), data, output)
-    assert sum(map(math.isnan, losses)) == 1
-    with pytest.raises(SBAError, match="not finite for 20 steps.*Lower the rate"):
-        run(
-            failing(host, lambda y, call: y * math.inf if call > 4 else y),
-            data,
-            output,
-            "overwrite",
-            steps=99,
-        )
-    assert load_adapter(output).layers["middle_block.1.proj_in"].up.any()
+def test_overwrite_leaves_the_finished_file_until_the_end_and_then_keeps_it(host, data, output):
+    run(host, data, output, steps=2, save_every=1)
+    finished = output.read_bytes()
+    again = {"steps": 4, "seed": 1, "save_every": 2}
+    stop_at(3, host, data, output, "overwrite", **again)
+    assert output.read_bytes() == finished
+
+    watcher = Watcher()
+    run(host, data, output, "overwrite", watcher, **again)
+    assert watcher.steps == [4]
+    assert step_in(output) == 4
+    assert kept(output) == ["my-000001", "my-finished-1", "my-run2-000002", "my-run2-000003"]
+    assert (output.with_suffix(".saves") / "my-finished-1.safetensors").read_bytes() == finished
 
 
-def test_a_diverged_run_keeps_its_last_good_save(host, data):
-    diverging = failing(host, lambda y, call: y * math.inf if call > 4 else y)
-    with pytest.raises(SBAError, match="not finite"):
-        run(diverging, data, data.parent / "a.safetensors", steps=99, save_every=2)
-    assert load_adapter(data.parent / "a.safetensors").metadata["ss_steps"] == "2"
+def test_overwrite_starts_again_where_it_cannot_go_on(host, data, output, caplog):
+    stop_at(2, host, data, output)
+    for settings, cause in (({"rank": 1}, "rank was 2 and is now 1"), ({"rank": 1}, None)):
+        watcher = Watcher()
+        run(host, data, output, "overwrite", watcher, steps=1, **settings)
+        assert watcher.steps == [1]
+        assert not cause or f"Starting again from step 0, as {cause}." in caplog.text
 
 
-def test_out_of_memory_saves_and_says_what_to_lower(host, data, denoiser):
-    def exhaust(output, call):
-        if call == 4:
-            raise torch.cuda.OutOfMemoryError
-        return output
+def test_training_a_finished_run_further_keeps_the_finished_file(host, data, output):
+    run(host, data, output, steps=1)
+    stop_at(2, host, data, output, steps=3)
+    assert step_in(output) == 1
+    run(host, data, output, "resume", steps=3)
+    assert step_in(output) == 3
+    assert step_in(output.with_suffix(".saves") / "my-finished-1.safetensors") == 1
 
-    with pytest.raises(SBAError, match="lower batch_size"):
-        run(failing(host, exhaust), data, data.parent / "a.safetensors", checkpointing="on")
-    assert load_adapter(data.parent / "a.safetensors").metadata["ss_steps"] == "2"
+
+def test_a_diverged_run_warns_and_replaces_no_finished_file(host, data, output, caplog):
+    run(host, data, output, steps=3, lr=1)
+    assert "Training has diverged" in caplog.text
+    finished = output.read_bytes()
+    with pytest.raises(SBAError, match="diverged.*stays as it was"):
+        run(host, data, output, "overwrite", steps=3, lr=0.9)
+    assert output.read_bytes() == finished
+
+
+def test_one_bad_step_is_skipped_but_mostly_bad_steps_are_no_adapter(host, data, output):
+    once = altered(host, lambda y, step: y * math.nan if step == 2 else y)
+    assert sum(map(math.isnan, run(once, data, output, steps=3)[1])) == 1
+    mostly = altered(host, lambda y, step: y * math.nan if step in (1, 2) else y)
+    with pytest.raises(SBAError, match="not finite for 2 of 3 steps"):
+        run(mostly, data, output.with_stem("bad"), steps=3)
+    assert not output.with_stem("bad").exists()
+
+
+def test_weights_that_give_no_finite_loss_replace_no_save(host, data, output, caplog, monkeypatch):
+    monkeypatch.setattr("sba_core.training.trainer.MAX_BAD_STEPS", 4)
+    broken = altered(host, lambda y, step: y * math.inf if step > 2 else y)
+    with pytest.raises(SBAError, match="not finite for 4 steps in a row"):
+        run(broken, data, output, steps=99, save_every=2)
+    assert step_in(output) == 2
+    assert "Stopped at step 5. The last save is of step 2." in caplog.text
+
+
+def test_out_of_memory_saves_and_its_first_advice_allows_a_resume(host, data, output, denoiser):
+    def exhaust(y, step):
+        if step == 3:
+            raise RuntimeError("CUDA error: out of memory")
+        return y
+
+    with pytest.raises(SBAError, match="Out of memory") as caught:
+        run(altered(host, exhaust), data, output, checkpointing="off")
+    assert step_in(output) == 2
     assert not any("forward" in vars(module) for module in denoiser.unet.modules())
+    going_on, new_run = str(caught.value).split("If that is not enough")
+    assert "checkpointing" in going_on and "cuda_graphs" in going_on
+    assert "batch_size" in new_run and "start_from" in new_run
+    run(host, data, output, "resume", steps=3, checkpointing="on", cuda_graphs=False)
 
 
-def command(data, name, *flags):
-    paths = (
-        "--data",
-        data,
-        "--output",
-        data.parent / f"{name}.safetensors",
-        "--cache",
-        data.parent / "cache",
-    )
-    return [
-        "-m",
-        "sba_core",
-        "train",
-        "--model",
-        "demo",
-        "--resolution",
-        "64",
-        "--samples",
-        "0",
-        *map(str, paths),
-        *flags,
-    ]
+def test_a_failed_save_is_a_warning_and_the_next_tries_again(
+    host, data, output, monkeypatch, caplog
+):
+    write_state = saver.write_state
+
+    def refusing(path, state):
+        if len(state.losses) in (1, 4):
+            raise SBAError("my.sba-state can't be written.")
+        write_state(path, state)
+
+    monkeypatch.setattr(saver, "write_state", refusing)
+    stop_at(4, host, data, output, save_every=1)
+    assert "The save of step 1 failed" in caplog.text
+    assert kept(output) == ["my-000002", "my-000003"]
+    assert "Stopped and saved" not in caplog.text
+    assert "Stopped at step 4. The last save is of step 3." in caplog.text
 
 
-def test_the_command_survives_a_kill_and_ctrl_c(host, data):
-    output, steps = data.parent / "a.safetensors", 0
-    for ending, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
-        flags = "--steps", "100000", "--save-every", "3", "--resume"
-        process = subprocess.Popen([sys.executable, *command(data, "a", *flags)])
-        while not output.exists() or int(load_adapter(output).metadata["ss_steps"]) < steps + 6:
-            assert process.poll() is None
-            time.sleep(0.05)
-        process.send_signal(ending)
-        assert process.wait() == code
-        steps = int(load_adapter(output).metadata["ss_steps"])
-    assert list((data.parent / "a.logs").glob("events.out.tfevents.*"))
-    assert str(data.parent) not in json.dumps(load_adapter(output).metadata)
+def test_only_the_last_saves_are_kept_each_as_the_run_then_was(host, data, output):
+    run(host, data, output, steps=5, save_every=1, keep_saves=2)
+    assert [step_in(save) for save in saves_of(output)] == [3, 4]
+    stopped = output.with_stem("stopped")
+    stop_at(3, host, data, stopped, steps=5)
+    assert_same_files(saves_of(output)[0], stopped)
 
 
-def test_two_processes_equal_one_with_the_doubled_batch(host, data):
-    flags = "--steps", "5", "--rank", "2", "--folders-as-bases"
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    )
-    subprocess.run(
-        [sys.executable, *launch, *command(data, "two", *flags)], check=True, timeout=300
-    )
-    run(
-        host,
-        read_dataset(data, folders_as_bases=True),
-        data.parent / "one.safetensors",
-        steps=5,
-        batch_size=2,
-    )
-    assert_same_files(data.parent / "one.safetensors", data.parent / "two.safetensors", 1e-3)
+def test_a_second_run_on_one_name_is_refused(data, output):
+    with claimed(output), pytest.raises(SBAError, match="Another run is training my.safetensors"):
+        run(never_loaded, data, output, "overwrite")
+    assert not list(output.parent.glob(".*"))
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_training(
+    host, data, output, monkeypatch
+):
+    with pytest.raises(SBAError, match="my.safetensors can't be written in"):
+        run(never_loaded, data, data / "ink" / "000.png" / output.name)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(SBAError, match="0 MB free, and saving this run needs"):
+        run(host, data, output, observer=Watcher(stop_at=1))
+
+
+def test_a_file_holds_captions_only_if_asked(host, data, output):
+    for caption in data.rglob("*.txt"):
+        caption.write_text("mybirthday, athome")
+    run(host, data, output, steps=1, sample_prompt="mysecret")
+    for word in (b"mybirthday", b"athome", b"mysecret"):
+        assert word not in output.read_bytes()
+    run(host, data, output, "resume", steps=1, share_captions=True)
+    assert '"mybirthday": 4' in load_adapter(output).metadata["ss_tag_frequency"]
+
+
+def test_another_seed_gives_another_adapter(host, data, output):
+    one = run(host, data, output, steps=1)[0]
+    other = run(host, data, output.with_stem("other"), steps=1, seed=1)[0]
+    assert not torch.equal(one.tensors()[-2], other.tensors()[-2])

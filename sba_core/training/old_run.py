@@ -1,0 +1,64 @@
+"""Goes on with a run that release 0.1.0 stopped, whose state has version 1."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapter import Gate, Look
+from ..sdxl import target_set
+from ..storage import digest
+from . import identity, saves
+from .job import Job
+from .output import is_unfinished
+from .state import Record, State
+
+DEFAULT_STEPS = 1000
+LORA_GATE_BIAS = 30.0
+
+
+def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
+    """A version 1 state as today's, or a ValueError. `saved` is what it holds as `sba.run`.
+
+    The trainer itself brings the weights and the optimiser's moments into today's layout.
+    """
+    needed = {"losses", "model", "weights", "gate"} - tensors.keys()
+    if needed or not isinstance(saved, dict):
+        raise ValueError(f"it has no {min(needed, default='settings')}")
+    run_id = digest(saved)
+
+    then = dict(saved)
+    then[identity.PICTURES] = then.pop("the pictures or captions", None)
+    then[identity.START] = then.pop("the LoRA to start from", None)
+    if isinstance(job.start_from, Look) and then[identity.START] == _lora_digest(job.start_from):
+        then[identity.START] = identity.of_start(job.start_from)
+
+    pinned = {"optimizer": "adamw", "adaptive_rank": bool(then.get("adaptive_rank"))}
+    fixed_gate = None
+    if job.folders:  # Its folders were one look's bases, under a gate that was fitted to them.
+        pinned |= {"bases": len(job.folders), "gate": "shared"}
+        fixed_gate = tensors["gate"]
+
+    finished = job.output.exists() and not is_unfinished(job.output, run_id)
+    record = Record(run_id, saves.next_run(job.output), then | pinned, finished=finished)
+    record.pinned = pinned | {"steps": DEFAULT_STEPS}
+    losses = tensors["losses"].flatten().tolist()
+    return State(record, losses, [tensors], {"model": tensors["model"]}, fixed_gate)
+
+
+def under_fixed_gate(start: Look, matrix: Tensor, folders: tuple[str, ...]) -> Look:
+    """The look with a basis for each folder, and the gate whose weight and bias are `matrix`."""
+    assert start.gate.z_width
+    if matrix.shape != (1, len(folders), start.gate.z_width + 1) or not matrix.isfinite().all():
+        raise ValueError("its gate is not one for these folders")
+    gate = Gate(matrix[..., -1].float(), matrix[..., :-1].float())
+    return replace(start, gate=gate, basis_names=folders)
+
+
+def _lora_digest(lora: Look) -> str:
+    """As version 1 took it: of a LoRA's gate, and of only those layers that it could train."""
+    tensors = [torch.full((1, 1), LORA_GATE_BIAS)]
+    for name in sorted(filter(target_set, lora.layers)):
+        tensors += lora.layers[name]
+    return digest(*tensors)
