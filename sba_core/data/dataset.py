@@ -50,10 +50,6 @@ class Dataset:
     regularisation: tuple[Picture, ...] = ()
     notes: tuple[Note, ...] = ()
 
-    @property
-    def basis_names(self) -> tuple[str, ...]:
-        return self.look_names
-
     def pictures_of(self, look: str) -> list[Picture]:
         return [picture for picture in self.pictures if picture.look == look]
 

@@ -53,10 +53,6 @@ class Examples:
     def __post_init__(self) -> None:
         self.empty = self.cache.add_caption("")
 
-    @property
-    def basis_names(self) -> tuple[str, ...]:
-        return tuple(self.look_identities)
-
     def by_look(self) -> dict[str, "Examples"]:
         """Each look's own examples, with all that regularise. A lone look's name is ""."""
         looks = {}
