@@ -25,6 +25,7 @@ class SBAExtension(ComfyExtension):
             train.TrainSBAAdapter,
             compare.CompareSBASaves,
             lora_mix.SBAMixEntry,
+            lora_mix.SBAMixAdapter,
             lora_mix.MixLoRAsAsSBA,
             lora_export.ExportSBAAsLoRA,
         ]

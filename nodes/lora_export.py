@@ -1,133 +1,124 @@
-"""Exports an adapter as the LoRA that comes closest to it."""
+"""Exports an adapter's looks as the LoRAs that come closest to them."""
 
-from collections.abc import Callable
+import logging
+from dataclasses import replace
 from typing import Any
 
-import torch
-from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
-from torch import Tensor
+from comfy_execution.graph_utils import ExecutionBlocker
 
-from ..sba_core.adapter import Adapter, Linears, Look, linears_of
-from ..sba_core.controls import Controls, Term
-from ..sba_core.errors import SBAError
-from ..sba_core.lora.export import StaticFit, kohya_tensors
-from ..sba_core.report.description import describe
-from ..sba_core.sampling.stack import Stack
-from ..sba_core.storage import refuse_existing, write_tensors
-from .bridge import folders, inputs, pictures, sdxl
-from .bridge.patching import without
+from ..sba_core.adapter import Adapter
+from ..sba_core.controls import Controls
+from ..sba_core.errors import SBAError, printable
+from ..sba_core.lora.export import MAX_CFG, export, plan
+from ..sba_core.training.host import SDXL_GUIDANCE
+from .bridge import exporting, folders, inputs, results, sdxl
+from .bridge.applied import Applied
+from .bridge.applying import taken_off
+from .bridge.patching import settings_on
 from .lora_mix import CATEGORY
-
-ROUNDS, STEPS = 4, 12
-MAX_PROMPTS = 64
-
-Watcher = Callable[[Callable[[], Tensor], Linears, Tensor], Tensor]
-"""Given one call of the model, its layers and its z, returns what the sampler goes on with."""
 
 
 class ExportSBAAsLoRA(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
+        cfg = "The CFG that you sample at. The LoRA is fitted and measured at it."
         return io.Schema(
             node_id="ExportSBAAsLoRA",
             display_name="Export SBA as LoRA",
             category=CATEGORY,
-            description="Writes the LoRA that comes closest to an adapter on these prompts.",
+            description="Writes a LoRA for each look that these prompts call, as you have set it.",
             is_output_node=True,
             inputs=[
-                io.Model.Input("model", tooltip="The model that the adapter is for."),
+                io.Model.Input("model", tooltip="From Load or Apply, whose sliders are taken."),
                 io.Clip.Input("clip", tooltip="Encodes the prompts."),
                 inputs.adapter(),
                 io.Latent.Input("latent", tooltip="Gives the size of picture to fit on."),
-                io.String.Input("prompts", multiline=True, tooltip="One on each line."),
+                io.String.Input(
+                    "prompts", multiline=True, tooltip="One on each line, with the looks' words."
+                ),
                 inputs.output_name("my_lora", "loras"),
                 inputs.overwrite(),
                 *inputs.controls(scheduled=False),
+                inputs.number("cfg", SDXL_GUIDANCE, 0, MAX_CFG, cfg, optional=True),
+                io.String.Input(
+                    "negative", default="", optional=True, tooltip="Your negative prompt."
+                ),
             ],
             outputs=[
                 io.Float.Output(
-                    "lost", display_name="lost", tooltip="The share of the effect, 0 to 1."
+                    "lost",
+                    display_name="lost",
+                    tooltip="The largest share of a look's effect that its LoRA misses.",
                 )
             ],
         )
 
     @classmethod
+    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> object:
+        return exporting.fingerprint(name)
+
+    @classmethod
     def execute(
-        cls, model: Any, clip: Any, adapter: Adapter, latent: Any, prompts: str, name: str,
-        overwrite: bool, **values: Any,
-    ) -> io.NodeOutput:  # fmt: skip
-        path, controls = folders.output_path("loras", name), inputs.read_controls(values)
-        lines = [line for line in prompts.splitlines() if line.strip()]
-        if not 1 <= len(lines) <= MAX_PROMPTS:
-            raise SBAError(f"Give 1 to {MAX_PROMPTS} prompts to fit {adapter.name} on.")
-        if not overwrite:
-            refuse_existing(path)
-        controls.check(adapter)
+        cls,
+        model: Any,
+        clip: Any,
+        adapter: Adapter,
+        latent: Any,
+        prompts: str,
+        name: str,
+        overwrite: bool,
+        cfg: float = SDXL_GUIDANCE,
+        negative: str = "",
+        **values: Any,
+    ) -> io.NodeOutput:
+        if not 0 <= cfg <= MAX_CFG:
+            raise SBAError(f"cfg is {cfg}, not 0 to {MAX_CFG}.")
         sdxl.check_patcher(adapter, model)
-        conditionings = [sdxl.encode(clip, line) for line in lines]
+        seen = _settings_of(model, adapter)
+        controls = _overridden(seen.controls, inputs.read_controls(values))
+        lines = [line for line in prompts.splitlines() if line.strip()]
+        planned = plan(adapter, controls, lines, folders.output_path("loras", name), seen.window)
 
-        def watch(watcher: Watcher, seed: int) -> None:
-            watched = _watched(without(model, adapter), watcher)
-            empty = torch.zeros_like(latent["samples"][:1])
-            for i, positive in enumerate(conditionings):
-                pictures.sample(watched, positive, positive, empty, seed + i, STEPS, cfg=1)
+        in_the_way = [] if overwrite else exporting.namesakes(planned.files)
+        if in_the_way:  # An error would also stop the graph's sampler.
+            exporting.remember(name, in_the_way)
+            refusal = (
+                f"Not saved: a LoRA named {in_the_way[0].name} exists already. "
+                "Choose another name, or turn on overwrite."
+            )
+            logging.getLogger("sba").warning(printable(refusal))
+            return io.NodeOutput(ExecutionBlocker(None), ui=results.text([refusal]))
 
-        fit = StaticFit(controls.terms(adapter)[0])
+        sampler = exporting.sampler(taken_off(model, adapter), clip, latent, negative, cfg)
+        outcome = export(planned, sampler)
+        exporting.remember(name, planned.files)
+        return io.NodeOutput(outcome.lost, ui=results.text(outcome.lines))
 
-        def observe(call: Callable[[], Tensor], linears: Linears, z: Tensor) -> Tensor:
-            with fit.observing(linears, z):
-                return call()
 
-        for _ in range(ROUNDS):
-            watch(observe, seed=0)
-            fit.end_round()
-        lora = fit.lora()
-        lost = _lost(adapter, controls, lora, model, lambda watcher: watch(watcher, MAX_PROMPTS))
-
-        facts = describe(adapter)
-        metadata = {"ss_network_module": "networks.lora", "ss_base_model_version": "sdxl_base_v1-0"}
-        write_tensors(
-            path, kohya_tensors(lora), metadata | {"modelspec.trigger_phrase": facts["trigger"]}
+def _settings_of(model: Any, adapter: Adapter) -> Applied:
+    """Those of the node that put the adapter on the model, or else the defaults."""
+    found = settings_on(model, adapter)
+    if len(found) > 1:
+        raise SBAError(
+            f"{adapter.name} is on this model {len(found)} times, each with its own sliders. "
+            "Give Export the model from the first of those nodes, or from before them."
         )
-        report = [
-            f"Saved {path.name}. It loses {lost:.0%} of the adapter's effect on the UNet's output."
-        ]
-        report += [f"Also load {remainder}." for remainder in facts["remainders"]]
-        return io.NodeOutput(lost, ui={"sba_text": report, "sba_adapter": [describe(adapter)]})
+    return found[0] if found else Applied(adapter)
 
 
-def _watched(patcher: Any, watcher: Watcher) -> Any:
-    def wrapper(executor: Any, x: Tensor, sigma: Tensor, *args: Any, **conds: Any) -> Tensor:
-        model = executor.class_obj
-        z = sdxl.z_of_call(model, model.model_sampling.timestep(sigma), conds["y"])
-        return watcher(
-            lambda: executor(x, sigma, *args, **conds), linears_of(sdxl.unet_of(model)), z
-        )
-
-    clone = patcher.clone()
-    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "sba_export", wrapper)
-    return clone
-
-
-def _lost(
-    adapter: Adapter,
-    controls: Controls,
-    lora: Look,
-    patcher: Any,
-    watch: Callable[[Watcher], None],
-) -> float:
-    """The mean over calls of |LoRA − adapter| / |adapter − base|, on seeds not fitted to."""
-    shares = []
-
-    def compare(call: Callable[[], Tensor], linears: Linears, z: Tensor) -> Tensor:
-        outputs = []
-        for terms in (controls.terms(adapter), [Term(lora, Controls(), 1)]):
-            with Stack(terms, linears, z.device, sdxl.dtype_of(patcher.model)).adapted(z):
-                outputs.append(call())
-        effect = (outputs[0] - call()).norm().clamp(min=1e-12)
-        shares.append(float((outputs[1] - outputs[0]).norm() / effect))
-        return outputs[0]
-
-    watch(compare)
-    return sum(shares) / len(shares)
+def _overridden(seen: Controls, own: Controls) -> Controls:
+    """Each of Export's own widgets that has been moved takes the place of the model's value."""
+    sliders = [*seen.sliders, *[1.0] * len(own.sliders)]
+    for k, value in enumerate(own.sliders):
+        if value != 1:
+            sliders[k] = value
+    return replace(
+        seen,
+        strength=seen.strength if own.strength == 1 else own.strength,
+        gate_override=own.gate_override or seen.gate_override,
+        sliders=sliders,
+        block_weights=own.block_weights or seen.block_weights,
+        gate_prompt=own.gate_prompt or seen.gate_prompt,
+        always_on=own.always_on or seen.always_on,
+    )

@@ -4,31 +4,25 @@ import argparse
 from pathlib import Path
 
 from ..errors import SBAError
-from ..file_format import load_adapter, save_adapter
-from ..lora.mixing import mix_loras
+from ..lora.mixing import Tuning, lora_source
 from ..lora.reading import read_lora
-from ..report.description import as_text
-from ..storage import refuse_existing
+from .combine import check_files, output_flags, write_mix
 from .flags import Add
 
 
 def add_flags(add: Add) -> None:
     add("loras", type=Path, nargs="+", metavar="LORA")
-    add("--output", type=Path, required=True, metavar="FILE", help="The .safetensors to write.")
+    output_flags(add)
     add("--strengths", type=float, nargs="+", metavar="S", help="One for each LoRA. Default: 1")
-    add("--overwrite", action="store_true", help="Replace files that exist.")
 
 
 def run(args: argparse.Namespace) -> None:
     strengths = args.strengths or [1.0] * len(args.loras)
     if len(strengths) != len(args.loras):
         raise SBAError(f"There are {len(args.loras)} LoRAs and {len(strengths)} strengths.")
-    if args.output.suffix != ".safetensors":
-        raise SBAError(f"{args.output.name} must end in .safetensors.")
-    if args.output.resolve() in [path.resolve() for path in args.loras]:
-        raise SBAError(f"{args.output.name} is one of the LoRAs. Choose another output.")
-    mix = mix_loras([read_lora(path) for path in args.loras], strengths)
-    if not args.overwrite:
-        refuse_existing(args.output)
-    save_adapter(mix, args.output)
-    print(as_text(load_adapter(args.output)))
+    tunings = [Tuning(strength) for strength in strengths]
+    check_files(args.loras, args.output, args.overwrite)
+    sources = []
+    for path, tuning in zip(args.loras, tunings, strict=True):
+        sources.append(tuning.on(lora_source(read_lora(path))))
+    write_mix(sources, args.output)

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from ..errors import SBAError, printable
-from . import dataset, evaluate, import_lora, info, sample, train
+from . import combine, dataset, evaluate, import_lora, info, sample, train
 from .flags import with_flag_files
 
-COMMANDS = (info, dataset, train, evaluate, sample, import_lora)
+COMMANDS = (info, dataset, train, evaluate, sample, import_lora, combine)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
