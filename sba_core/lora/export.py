@@ -104,8 +104,8 @@ def _write(path: Path, target: Target, sampler: Sampler) -> tuple[float, list[st
     lora, lost = closest_lora(target, sampler)
     if not lost <= MAX_LOST:
         raise SBAError(
-            f"the closest LoRA misses {lost:.0%} of {look.name}'s effect at CFG {sampler.cfg:g}. A LoRA "
-            "is the same at every step and for every prompt: take away start_percent and "
+            f"the closest LoRA misses {lost:.0%} of {look.name}'s effect at CFG {sampler.cfg:g}. "
+            "A LoRA is the same at every step and for every prompt: take away start_percent and "
             "end_percent, give prompts that are more alike, or share the adapter itself."
         )
     layers = unet | text

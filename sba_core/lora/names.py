@@ -11,7 +11,7 @@ from ..sdxl import to_host_name
 WORD = re.compile(
     r"(?:input|output|down|up|transformer)_blocks|mid(?:dle)?_block|(?:in|out|emb)_layers"
     r"|skip_connection|proj_(?:in|out)|to_(?:[qkv]|out)|time_emb_proj|time_embed(?:ding)?"
-    r"|label_emb|(?:add|token|position)_embedding|linear_[12]|conv_(?:shortcut|in|out|norm_out)"
+    r"|label_emb|(?:add|class|token|position)_embedding|linear_[12]|conv_(?:shortcut|in|out|norm_out)"
     r"|text_model|text_projection|self_attn|(?:[qkv]|out)_proj|(?:final_)?layer_norm[12]?|[^._]+"
 )
 UNET_PREFIX = re.compile(
@@ -89,6 +89,7 @@ def _dotted(name: str) -> str:
 def _from_diffusers(name: str, resnets_per_level: int) -> str | None:
     if name == "conv_norm_out":
         return "out.0"
+    name = name.replace("class_embedding", "add_embedding")
     parent, _, leaf = name.rpartition(".")
     if ".resnets." in parent and leaf in DIFFUSERS_NORMS:
         name = f"{parent}.{DIFFUSERS_NORMS[leaf]}"

@@ -66,6 +66,12 @@ def _check_is_lora(name: str, outline: dict[str, Tensor]) -> None:
     for pattern, model in OTHER_MODELS.items():
         if re.search(pattern, keys):
             raise SBAError(f"{name} is a LoRA for {model}, not for SDXL.")
+    for key, tensor in outline.items():
+        if tensor.ndim > 1 and not tensor.is_floating_point() and split_key(key):
+            raise SBAError(
+                f"{name} is packed into whole numbers, as fp4 and int8 files are. "
+                "Use the LoRA's fp16, bf16 or fp8 file."
+            )
 
 
 def _check_is_for_sdxl(layers: dict[str, Parts], strays: list[str]) -> None:
@@ -87,11 +93,6 @@ def _checked(layer: str, parts: Parts) -> Parts:
     """The parts in types that can be computed with, if their values are sound."""
     checked = {}
     for ending, tensor in parts.items():
-        if ending != ALPHA and not tensor.is_floating_point():
-            raise SBAError(
-                f"the layer {layer} is packed into whole numbers, as fp4 and int8 files are. "
-                "Use the LoRA's fp16, bf16 or fp8 file."
-            )
         if tensor.dtype not in DTYPES:
             is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
             tensor = tensor.half() if is_fp8 else tensor.float()
