@@ -47,9 +47,7 @@ class Graphed:
     share it in any order.
     """
 
-    def __init__(
-        self, function: Function, device: torch.device, results: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, function: Function, device: torch.device, results: Sequence[Tensor]) -> None:
         self.function = function
         self.device = device
         self.results = results

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from sba_core.cli.main import build_parser, main
-from sba_core.demo import LORA_FOLDER
+from sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
 from sba_core.file_format import load_adapter
 from sba_core.integrations.diffusers import attach
 from sba_core.integrations.diffusers_unet import unet_linears, z_width
@@ -60,6 +62,13 @@ def test_a_pipeline_on_the_card_gives_the_cpus_picture(folder):
     actual = latents_of(pipeline.to("cuda", torch.float16))
     assert actual.is_cuda
     assert_same_effect(actual.cpu(), expected, base, 0.1)
+
+
+def test_sample(sba, folder):
+    grid = folder / "grid.png"
+    subject = "--adapter", ADAPTER_FOLDER / "demo_styles.safetensors", "--prompt", "a star, neon"
+    sba("sample", "--model", "demo", *subject, "--output", grid, "--steps", 1, "--resolution", 64)
+    assert np.asarray(Image.open(grid)).std() > 5
 
 
 def test_the_commands_that_need_no_model(sba, folder):

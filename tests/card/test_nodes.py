@@ -153,7 +153,11 @@ def test_the_nodes_that_show_an_adapter(demo, comfy, model_in, dtype, empty):
     (sheet,) = comfy.SBABasisSheet(
         model=model, adapter=adapter, latent=empty, vae=demo.vae, **prompts, **ONE_STEP
     )
-    for image in (plots, sheet):
+    models = {"model": model_in(dtype), "clip": demo.clip, "vae": demo.vae}
+    (grid,) = comfy.CompareSBASaves(
+        **models, latent=empty, adapter_name=adapter.name, prompts="a star", **ONE_STEP
+    )
+    for image in (plots, sheet, grid):
         assert image.device.type == "cpu" and image.std() > 0
 
 
