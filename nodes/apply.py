@@ -8,8 +8,7 @@ from comfy_api.latest import io
 from ..sba_core.adapter import Adapter, Window
 from .bridge import folders, inputs
 from .bridge.applied import Applied
-from .bridge.applying import put_on
-from .bridge.patching import as_hooks
+from .bridge.applying import hooks_for, put_on
 
 # Widgets keep their places: first the blocks that have a transformer in SDXL, and then the rest.
 TRANSFORMER_BLOCKS = {"input_blocks": (4, 5, 7, 8), "output_blocks": (0, 1, 2, 3, 4, 5)}
@@ -107,7 +106,7 @@ class CreateSBAHook(_ReadsFile):
 
     @classmethod
     def execute(cls, adapter_name: str, **values: Any) -> io.NodeOutput:
-        return io.NodeOutput(as_hooks(_applied(cls, folders.adapter_named(adapter_name), values)))
+        return io.NodeOutput(hooks_for(_applied(cls, folders.adapter_named(adapter_name), values)))
 
 
 class SBABlockWeights(io.ComfyNode):

@@ -3,13 +3,14 @@
 from comfy_api.latest import ComfyExtension, io
 
 from . import apply, compare, dataset, demo, explore, lora_export, lora_mix, save, train
-from .bridge import folders, panel
+from .bridge import folders
+from .panels import route
 
 
 class SBAExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         folders.register()  # here, because ComfyUI 0.3.75 never calls `on_load`
-        panel.register_route()
+        route.register()
         return [
             apply.LoadSBAAdapter,
             apply.ApplySBAAdapter,

@@ -7,8 +7,8 @@ from random import Random
 
 from PIL import Image, ImageDraw
 
-from . import RESOLUTION, styles
-from .scenes import Colour, Points, Scene, draw, random_scene
+from . import RESOLUTION
+from .scenes import Colour, Points, Scene, abstract, draw, random_scene
 
 DARK, WHITE = (28, 24, 32), (252, 250, 244)
 
@@ -18,7 +18,7 @@ class _Figure:
 
     def __init__(self, scene: Scene) -> None:
         side = 2 * RESOLUTION
-        self.picture = draw(replace(scene, radius=0.001), (side, side))
+        self.picture = draw(replace(scene, radius=0.001, outline=None, glow=None), (side, side))
         self.pen = ImageDraw.Draw(self.picture)
         self.x, self.y = side * scene.centre[0], side * scene.centre[1]
         self.radius = side * scene.radius
@@ -59,7 +59,7 @@ def fox(scene: Scene) -> Image.Image:
 
 
 def sunset(scene: Scene) -> Image.Image:
-    return draw(styles.sunset(scene))
+    return draw(replace(scene, sky_top=(112, 48, 150), sky=(255, 170, 70)))
 
 
 def ink(scene: Scene) -> Image.Image:
@@ -75,13 +75,19 @@ LOOKS = (*CHARACTERS, sunset, ink, neon)
 
 
 def write_look(folder: Path, look: Callable[[Scene], Image.Image], count: int) -> Path:
-    """A training folder. A character takes the shape's place, whether or not a prompt names one."""
+    """A training folder. A character takes the shape's place, whether or not a prompt names one.
+
+    Half of the scenes are in random paint, so that a look learns to leave the rest alone.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     rng = Random(look.__name__)
     for i in range(count):
         scene = random_scene(rng)
-        shapeless = look in CHARACTERS and i % 2
-        caption = f"{look.__name__} in the {scene.place}" if shapeless else scene.caption
+        caption = scene.caption
+        if look in CHARACTERS and i % 4 < 2:
+            caption = f"{look.__name__} in the {scene.place}"
+        if i % 2:
+            scene, caption = abstract(scene, rng), f"{caption}, abstract"
         look(scene).save(folder / f"{i:03}.png")
         (folder / f"{i:03}.txt").write_text(caption, encoding="utf-8")
     return folder

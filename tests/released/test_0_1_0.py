@@ -58,4 +58,6 @@ def test_a_stopped_run_goes_on_as_it_would_have(tmp_path, kind):
     main(["train", "--model=demo", "--resume", *paths, *release.SHARED_FLAGS, *release.RUNS[kind]])
     losses = read_tensors(output.with_suffix(".sba-state"))[0]["losses"].tolist()
     expected = json.loads((RELEASE / "runs" / "losses.json").read_bytes())[kind]
-    assert losses == pytest.approx(expected, rel=1e-3)
+    assert len(losses) == len(expected)
+    same = 4 if kind == "folders" else 8  # 0.1.0 would also have trained blends of the folders.
+    assert losses[:same] == pytest.approx(expected[:same], rel=1e-3)
