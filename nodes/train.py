@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any, get_args
 
 import comfy.model_management
-import comfy.sd
 import folder_paths
 import torch
 from comfy_api.latest import io, ui
 
-from ..sba_core.adapter import Adapter, HostPart, Look
+from ..sba_core.adapter import Adapter, Look
 from ..sba_core.data.examples import from_tensors
 from ..sba_core.errors import SBAError
-from ..sba_core.file_format import load_adapter
-from ..sba_core.lora.mixing import as_look
-from ..sba_core.lora.reading import read_lora
-from ..sba_core.training.job import IfExists, Job
+from ..sba_core.training.job import IfExists, Job, start_of
 from ..sba_core.training.run import train
 from ..sba_core.training.settings import Settings
-from .bridge import folders, inputs, pictures, sdxl
+from .bridge import folders, inputs, pictures
 from .bridge.hearing import hearing
+from .bridge.host_parts import merged_for_training
+from .bridge.sources import read_source
 from .bridge.training_host import ComfyHost, check_trainable
 from .bridge.training_view import TrainingView
 from .dataset import CATEGORY, NONE, DatasetSocket, cache_folder
@@ -169,15 +167,14 @@ def _start_path(name: str) -> Path:
 def _read_start(name: str, model: Any) -> Adapter | Look | None:
     if name == NONE:
         return None
-    if name.startswith(ADAPTER_MARK):
-        return load_adapter(_start_path(name))
-    return as_look(read_lora(_start_path(name), sdxl.unet_of(model.model).num_res_blocks[0]))
+    is_adapter = name.startswith(ADAPTER_MARK)
+    source = read_source("sba" if is_adapter else "loras", name.removeprefix(ADAPTER_MARK), model)
+    return start_of(source, is_adapter)
 
 
-def _host_with(model: Any, clip: Any, vae: Any, part: HostPart | None) -> ComfyHost:
-    """The models to train on, with the host part of `start_from` merged in."""
-    if part:
-        strengths = part.model_strength, part.clip_strength
+def _host_with(model: Any, clip: Any, vae: Any, look: Look | None) -> ComfyHost:
+    """The models to train on, with the look's host part merged in."""
+    if look:
         with torch.inference_mode():
-            model, clip = comfy.sd.load_lora_for_models(model, clip, part.tensors, *strengths)
+            model, clip = merged_for_training(model, clip, look)
     return ComfyHost(model, clip, vae)

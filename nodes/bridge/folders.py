@@ -33,7 +33,6 @@ def register() -> None:
     folder_paths.add_model_folder_path("sba", str(own), is_default=not _has_other_default())
     folder_paths.add_model_folder_path("sba", str(ADAPTER_FOLDER))
     folder_paths.folder_names_and_paths["sba"][1].add(".safetensors")
-    folder_paths.add_model_folder_path("loras", str(LORA_FOLDER))
 
 
 def _has_other_default() -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from accelerate.utils import reduce
 
 from .. import metadata as keys
-from ..adapter import Adapter, HostPart, Look
+from ..adapter import Adapter, Look
 from ..data.cache import Cache
 from ..data.dataset import read_dataset
 from ..data.examples import Example, encode_dataset
@@ -17,13 +17,14 @@ from ..demo.host import DemoHost
 from ..errors import SBAError
 from ..file_format import load_adapter
 from ..integrations.diffusers_unet import z_width
-from ..lora.mixing import as_look
-from ..lora.reading import read_lora
+from ..lora.host_parts import sides_of
+from ..lora.mixing import read_looks
+from ..lora.parts import UP, is_plain_lora
 from ..storage import read_header
 from ..training import run
 from ..training.evaluation import AdaptedModel, fixed_noise_loss
 from ..training.host import Host, compute_dtype
-from ..training.job import IfExists, Job, as_flag, log
+from ..training.job import IfExists, Job, as_flag, log, start_of
 from ..training.settings import Settings
 from ..training.trainer import Processes
 from .console import Console
@@ -89,21 +90,30 @@ def _say_what_is_not_scored(adapter: Adapter, model: AdaptedModel, examples: lis
 
 
 def _read_start(path: Path) -> Adapter | Look:
-    """An adapter, or a LoRA as a look."""
-    if keys.VERSION in read_header(path)[1]:
-        return load_adapter(path)
-    return as_look(read_lora(path))
+    source = read_looks(path)
+    return start_of(source, is_adapter=keys.VERSION in read_header(path)[1])
 
 
-def _host_with(args: argparse.Namespace, part: HostPart | None) -> Host:
-    """The model, with the host part of `--start-from` merged in."""
+def _host_with(args: argparse.Namespace, look: Look | None) -> Host:
+    """The model, with the look's host part merged in."""
+    if look is None or look.host_part is None:
+        return load_host(args.model, args.precision)
+    refusal = SBAError(
+        f"{args.start_from.name} has parts outside the adapter's layers that Diffusers can't apply "
+        "to this model. Start from it with the Train SBA Adapter node."
+    )
+    part = look.host_part
+    if sides_of(look).unet or not is_plain_lora(part.tensors):
+        raise refusal
     host = load_host(args.model, args.precision)
-    if part is None:
-        return host
-    if isinstance(host, DemoHost) or any(".diff" in key or "_norm" in key for key in part.tensors):
-        raise SBAError(
-            f"{args.start_from.name} has parts outside the adapter's layers that Diffusers "
-            "can't apply to this model. Start from it with the Train SBA Adapter node."
-        )
-    host.merge_lora(part.tensors)
+    if isinstance(host, DemoHost):
+        raise refusal
+
+    tensors = {}
+    for key, tensor in part.tensors.items():
+        tensors[key] = tensor.float() * (part.clip_strength if key.endswith(UP) else 1)
+    try:
+        host.merge_lora(tensors)
+    except (ValueError, RuntimeError, LookupError):  # Its text encoders are another model's.
+        raise refusal from None
     return host

@@ -72,9 +72,6 @@ class AdaptedModel:
         return self._stacks[places]
 
 
-acting = AdaptedModel
-
-
 def _uncounted(done: int, total: int) -> None:
     pass
 

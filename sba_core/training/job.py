@@ -8,12 +8,13 @@ from typing import Literal, Protocol
 
 from PIL import Image
 
-from ..adapter import Adapter, HostPart, Look
+from ..adapter import Adapter, Look
 from ..data.cache import Cache
 from ..data.dataset import Dataset
 from ..data.examples import Examples
 from ..errors import printable
 from ..gates.study import Movement
+from ..lora.mixing import Source
 from ..report.drawing import sheet
 from .host import Host
 from .settings import Settings
@@ -21,6 +22,15 @@ from .trainer import Processes
 
 IfExists = Literal["stop", "resume", "overwrite"]
 Spell = Callable[[str], str]  # how a front end's messages name an option
+
+
+def start_of(source: Source, is_adapter: bool) -> Adapter | Look:
+    """A file's looks as a job's `start_from`."""
+    for note in source.notes:
+        log.warning("%s", note)
+    if is_adapter:
+        return Adapter(source.looks, source.family, source.metadata, source.name)
+    return source.looks[0]
 
 
 def _made_printable(record: logging.LogRecord) -> bool:
@@ -47,10 +57,10 @@ def as_flag(option: str) -> str:
 class Job:
     """A run to do. A `host` that is a function is called once all quick checks have passed.
 
-    It is given the host part of the looks to train, if they have one, to merge into the model.
+    It is given a look whose host part it must merge into the model, if there is such a one.
     """
 
-    host: Host | Callable[[HostPart | None], Host]
+    host: Host | Callable[[Look | None], Host]
     data: Dataset | Callable[[Cache], Examples]
     settings: Settings
     output: Path

@@ -15,6 +15,7 @@ from .output import is_unfinished
 from .state import Record, State
 
 DEFAULT_STEPS = 1000
+NEW_DEFAULTS = ("adaptive_rank", "decay")  # A command that doesn't name these meant the old ones.
 LORA_GATE_BIAS = 30.0
 
 
@@ -34,7 +35,8 @@ def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
     if isinstance(job.start_from, Look) and then[identity.START] == _lora_digest(job.start_from):
         then[identity.START] = identity.of_start(job.start_from)
 
-    pinned = {"optimizer": "adamw", "adaptive_rank": bool(then.get("adaptive_rank"))}
+    pinned: dict[str, Any] = {"optimizer": "adamw"}
+    pinned |= {name: then[name] for name in NEW_DEFAULTS if name in then}
     fixed_gate = None
     if job.folders:  # Its folders were one look's bases, under a gate that was fitted to them.
         pinned |= {"bases": len(job.folders), "gate": "shared"}

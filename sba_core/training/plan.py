@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from ..adapter import MAX_LOOKS, Adapter, HostPart, Look
+from ..adapter import MAX_LOOKS, Adapter, Look
 from ..errors import SBAError, some_of
 from ..file_format import MAX_LABEL, MAX_WORDS
 from ..storage import digest
@@ -37,10 +37,10 @@ class Plan:
     earlier: tuple[Look, ...] = ()
 
     @property
-    def host_part(self) -> HostPart | None:
-        """What the frozen model must carry while these looks train."""
+    def to_merge(self) -> Look | None:
+        """The look whose host part the frozen model must carry while these looks train."""
         origin = self.goals[0].origin
-        return origin.host_part if origin else None
+        return origin if origin and origin.host_part else None
 
     def arranged(self, trained: Sequence[Look]) -> tuple[Look, ...]:
         """All of the file's looks, given one for each goal. The others are the same objects."""

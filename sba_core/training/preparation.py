@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..adapter import Adapter, HostPart
+from ..adapter import Adapter, Look
 from ..data.cache import Cache
 from ..data.dataset import Dataset
 from ..data.examples import Examples, encode_dataset
 from ..errors import SBAError
+from ..lora.host_parts import merged_kinds
 from . import identity, old_run, saves
 from .batches import steps_in_epoch, variety_of
 from .host import Host, compute_dtype
@@ -34,7 +35,7 @@ class Preparation:
         job: Job,
         observer: Observer,
         stopped: State | None,
-        load_host: Callable[[HostPart | None], Host],
+        load_host: Callable[[Look | None], Host],
     ) -> None:
         self.job = job
         self._stopped = stopped
@@ -47,10 +48,11 @@ class Preparation:
 
         typed_prompts(self.settings)
         self.plan = plan_of(job, one_look=self.state.fixed_gate is not None)
+        self._check_origins()
         record.identity, record.labels = identity.of_job(job, self.settings)
         self._compare()
 
-        self.host = host = load_host(self.plan.host_part)
+        self.host = host = load_host(self.plan.to_merge)
         self.settings = replace(
             self.settings, resolution=self.settings.resolution or host.resolution
         )
@@ -76,6 +78,15 @@ class Preparation:
         self.learners: list[Learner] = []
         for examples, length in zip(by_look, lengths, strict=True):
             self._add_learner(examples, length)
+
+    def _check_origins(self) -> None:
+        for goal in self.plan.goals:
+            if goal.origin and not goal.origin.layers:
+                kind = merged_kinds(goal.origin) or "text encoder"
+                raise SBAError(
+                    f"{goal.origin.name} has only {kind} parts, which SBA can't train further. To "
+                    "train a new look on top of it, put Load LoRA before Train SBA Adapter."
+                )
 
     def _compare(self) -> None:
         """Checks all that is known so far against the stopped run."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import metadata as keys
-from ..adapter import Adapter, HostPart
+from ..adapter import Adapter, Look
 from ..errors import SBAError
 from .host import Host, is_out_of_memory
 from .job import IfExists, Observer, Spell, log
@@ -46,9 +46,9 @@ def _prepare(job: Job, observer: Observer) -> Preparation:
     """Goes on with the stopped run if there is one. Overwrite starts again where it can't."""
     loaded: list[Host] = []
 
-    def load_host(part: HostPart | None) -> Host:
+    def load_host(to_merge: Look | None) -> Host:
         if not loaded:
-            loaded.append(job.host(part) if callable(job.host) else job.host)
+            loaded.append(job.host(to_merge) if callable(job.host) else job.host)
         return loaded[0]
 
     try:

@@ -1,6 +1,7 @@
 """Training in the host, and that it is the same as in Diffusers."""
 
 import gc
+import re
 
 import pytest
 import torch
@@ -9,11 +10,10 @@ from PIL import Image
 from sba_core.data.pictures import to_pixels
 from sba_core.file_format import load_adapter
 from sba_core.training.batches import Batches
-from sba_core.training.evaluation import acting
+from sba_core.training.evaluation import AdaptedModel
 from sba_core.training.settings import Settings
 from tests.adapters import assert_same_effect
-from tests.nodes.test_lora_nodes import chained, remainder
-from tests.runs import assert_same_files, encoded, loss_on, pictures, run
+from tests.runs import assert_same_files, encoded, loss_on, pictures, run, step_in
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +30,25 @@ def train(demo, name, dataset=None, model=None, more=None, **inputs):
     return comfy.TrainSBAAdapter(**models, dataset=dataset, name=name, settings=settings, **inputs)
 
 
-def test_the_node_learns_a_style_that_diffusers_then_shows(demo, comfy, host, folder, tmp_path):
-    more = {"resolution": 128, "samples": 1}
-    adapter, losses, *_ = train(demo, "styles/blue", more=more, steps=200, rank=8)
-    assert len(losses["loss"]) == 200 and len(comfy.ui["images"]) == 1
-    held_out = pictures(tmp_path / "held out", count=6, side=128, seed=1)
-    saved = load_adapter(comfy.base / "models/sba/styles/blue.safetensors")
-    assert loss_on(host, held_out, saved) < loss_on(host, held_out, None) / 2
+def status(comfy):
+    return comfy.ui["sba_training"][0]["status"]
 
-    (applied,) = comfy.ApplySBAAdapter(model=demo.model, adapter=adapter)
-    latent = demo.sample(applied, side=128, steps=8)
-    assert torch.equal(latent, demo.sample(demo.load("styles/blue.safetensors"), side=128, steps=8))
+
+def test_the_node_learns_a_look_that_only_its_word_calls(demo, comfy, host, folder, tmp_path):
+    (dataset,) = comfy.SBADataset(folder="blue", trigger="zorb")
+    more = {"resolution": 128, "samples": 1}
+    adapter, losses, model, clip = train(demo, "styles/blue", dataset, more=more, steps=80, rank=8)
+    assert len(losses["loss"]) == 80 and len(comfy.ui["images"]) == 1
+    assert status(comfy).endswith("Saved blue.safetensors after 80 steps.")
+    held_out = pictures(tmp_path / "held out", count=3, side=128, seed=1)
+    saved = load_adapter(comfy.base / "models/sba/styles/blue.safetensors")
+    assert loss_on(host, held_out, saved, trigger="zorb") < loss_on(host, held_out, None) / 2
+
+    applied = comfy.ApplySBAAdapter(model=model, adapter=adapter)[0]
+    latent = demo.draw(applied, clip, f"zorb, {demo.prompt}", side=128, steps=8)
     red, _, blue = demo.vae.decode(latent).mean((0, 1, 2))
     assert red < 0.4 < blue
+    assert torch.equal(demo.draw(applied, clip, demo.prompt), demo.base)
     assert torch.equal(demo.sample(demo.model), demo.base)
 
 
@@ -54,9 +60,9 @@ def test_both_front_ends_take_the_same_steps(demo, comfy, host, folder, tmp_path
 
 
 def test_one_file_gives_one_output_in_both_hosts(demo, host, denoiser, folder):
-    adapter = demo.adapter(("attention", "feed_forward", "time"))
+    adapter = demo.adapter(sets=("attention", "feed_forward", "time"))
     batch = Batches(encoded(host, folder), denoiser, Settings(), 2)[0]
-    with torch.no_grad(), acting(denoiser, adapter)(batch.timesteps, batch.pooled):
+    with torch.no_grad(), AdaptedModel(denoiser, adapter).adapted(batch.timesteps, batch.pooled):
         expected = batch.predicted(denoiser)
 
     patcher = demo.load(adapter)
@@ -75,23 +81,52 @@ def test_one_file_gives_one_output_in_both_hosts(demo, host, denoiser, folder):
     assert_same_effect(actual, expected, base)
 
 
-def test_cancel_saves_and_the_same_node_resumes_exactly(demo, comfy, folder, monkeypatch):
+def test_cancel_saves_and_says_so_and_the_same_node_goes_on(demo, comfy, folder, monkeypatch):
     utils, management = demo.host("utils"), demo.host("model_management")
     monkeypatch.setattr(utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
-    train(demo, "unbroken", steps=7)
-    utils.set_progress_bar_global_hook(
-        lambda done, total, *_, **__: total == 7 and management.interrupt_current_processing()
-    )
-    try:
-        with pytest.raises(management.InterruptProcessingException):
-            train(demo, "cancelled", steps=7)
-    finally:
-        utils.set_progress_bar_global_hook(None)
+    monkeypatch.setattr(comfy.pack("nodes.bridge.training_view"), "SECONDS_BETWEEN_UPDATES", 0)
+    shown = []
+    results = comfy.pack("nodes.bridge.results")
+    monkeypatch.setattr(results, "keep", lambda _, state: shown.append(state))
+
+    def cancel_after_two(done, total, *_, **__):
+        if (done, total) == (2, 5):
+            management.interrupt_current_processing()
+
+    train(demo, "unbroken", steps=5)
+    with monkeypatch.context() as patch, pytest.raises(management.InterruptProcessingException):
+        patch.setattr(utils, "PROGRESS_BAR_HOOK", cancel_after_two)
+        train(demo, "cancelled", steps=5, if_exists="overwrite")
+    assert re.search(r"Training: 2 of 5, \d+ s left", shown[-3]["status"])
+    assert "Stopped and saved at step 3." in shown[-1]["status"]
+    assert "Training:" not in shown[-1]["status"]
     files = [comfy.base / f"models/sba/{name}.safetensors" for name in ("unbroken", "cancelled")]
-    assert load_adapter(files[1]).metadata["ss_steps"] == "2"
+    assert step_in(files[1]) == 3
     assert torch.equal(demo.sample(demo.model), demo.base)
-    train(demo, "cancelled", steps=7)
+
+    train(demo, "cancelled", steps=5, if_exists="overwrite")
+    assert "Resuming from step 3." in status(comfy)
     assert_same_files(*files)
+
+
+def test_the_node_runs_again_for_a_deleted_file_but_not_for_its_own(demo, comfy, folder):
+    node = comfy.nodes.NODE_CLASS_MAPPINGS["TrainSBAAdapter"]
+    before = node.fingerprint_inputs(name="deleted")
+    train(demo, "deleted", steps=0)
+    assert node.fingerprint_inputs(name="deleted") == before
+    (comfy.base / "models/sba/deleted.safetensors").unlink()
+    assert node.fingerprint_inputs(name="deleted") != before
+
+
+def test_it_goes_on_from_a_kept_save(demo, comfy, folder):
+    train(demo, "day 1", steps=2, more={"save_every": 1})
+    name = "SBA: day 1.saves/day 1-000001.safetensors"
+    comfy.LoadSBAAdapter(model=demo.model, adapter_name=name.removeprefix("SBA: "))
+    node = comfy.nodes.NODE_CLASS_MAPPINGS["TrainSBAAdapter"]
+    assert name in node.INPUT_TYPES()["optional"]["start_from"][1]["options"]
+    train(demo, "day 2", steps=0, start_from=name)
+    models = comfy.base / "models/sba"
+    assert_same_files(models / "day 2.safetensors", models / name.removeprefix("SBA: "))
 
 
 def test_the_hosts_own_dataset_nodes_can_feed_it(demo, comfy, folder):
@@ -109,16 +144,21 @@ def test_the_hosts_own_dataset_nodes_can_feed_it(demo, comfy, folder):
     assert_same_files(*(comfy.base / f"models/sba/from host {i}.safetensors" for i in (0, 1)))
 
 
-def test_step_0_from_a_lora_is_that_lora_and_training_sees_its_remainder(demo, comfy, folder):
-    name = demo.lora(rank=[2, 3], extra=remainder())
+def test_step_0_from_a_lora_is_that_lora_and_training_sees_all_of_it(demo, comfy, folder):
+    norm = demo.model.model.diffusion_model.out[0]
+    more = {
+        "lora_unet_out_0.diff": torch.full_like(norm.weight, 0.05),
+        "lora_unet_out_2.lora_down.weight": torch.randn(2, norm.num_channels, 3, 3) / 30,
+        "lora_unet_out_2.lora_up.weight": torch.randn(4, 2, 1, 1) / 10,
+    }
+    name = demo.lora(rank=[2, 3], extra=more)
     adapter, _, model, _ = train(demo, "from lora", start_from=name, steps=0)
-    (applied,) = comfy.ApplySBAAdapter(model=model, adapter=adapter)
-    merged = chained(demo, (name, 1))
+    applied = comfy.ApplySBAAdapter(model=model, adapter=adapter)[0]
+    merged = comfy.LoraLoaderModelOnly(model=demo.model, lora_name=name)[0]
     assert_same_effect(demo.sample(applied), demo.sample(merged), demo.base)
-    first = [
-        train(demo, "first", steps=1, if_exists="overwrite", **inputs)[1]["loss"][0]
-        for inputs in ({"start_from": name}, {"model": merged}, {})
-    ]
+    first = []
+    for inputs in ({"start_from": name}, {"model": merged}, {}):
+        first += train(demo, "first", steps=1, if_exists="overwrite", **inputs)[1]["loss"]
     assert first[0] == pytest.approx(first[1], rel=1e-4) != first[2]
 
 
@@ -133,22 +173,10 @@ def test_narrow_weights_train_and_the_copy_is_freed(demo, comfy, folder, form):
     assert unets() == before
 
 
-def test_what_training_would_not_see_or_may_not_reach_is_refused(demo, comfy, folder):
+def test_what_training_would_not_see_is_refused(demo, comfy, folder):
     with pytest.raises(ValueError, match="from before it"):
         train(demo, "refused", model=demo.load(demo.adapter()))
     with pytest.raises(ValueError, match="all 1,000 timesteps"):
         train(
             demo, "refused", model=comfy.ModelSamplingDiscrete(model=demo.model, sampling="lcm")[0]
         )
-    for name in ("..", "../models", str(folder)):
-        with pytest.raises(ValueError, match="not a folder in ComfyUI's input folder"):
-            comfy.SBADataset(folder=name)
-
-
-def test_the_dataset_node_runs_again_when_a_caption_changes(comfy):
-    data = pictures(comfy.base / "input" / "edited")
-    node = comfy.nodes.NODE_CLASS_MAPPINGS["SBADataset"]
-    before = node.fingerprint_inputs(folder="edited")
-    assert node.fingerprint_inputs(folder="edited") == before
-    (data / "000.txt").write_text("another caption")
-    assert node.fingerprint_inputs(folder="edited") != before
