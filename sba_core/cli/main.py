@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from ..errors import SBAError, printable
-from . import combine, dataset, evaluate, import_lora, info, sample, train
+from . import combine, dataset, evaluate, export, import_lora, info, sample, train
 from .flags import with_flag_files
 
-COMMANDS = (info, dataset, train, evaluate, sample, import_lora, combine)
+COMMANDS = (info, dataset, train, evaluate, sample, import_lora, combine, export)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..controls import Controls, Prompt
 from ..errors import SBAError
 from ..file_format import load_adapter
 from .diffusers_hooks import Hooks
+from .diffusers_text import report_left_out, report_schedule
 from .diffusers_unet import pooled_width, unet_linears, z_width
 
 Sliders = Sequence[float] | Mapping[str, float]
@@ -53,6 +55,8 @@ class Attached:
         controls.check(self.adapter)
         self.window = replace(self.window, **_given(start=start_percent, end=end_percent))
         self.controls = controls
+        if start_percent is not None or end_percent is not None:
+            report_schedule(self.adapter, self.window)
         self.hooks.put(self, self.adapter, controls, self.window)
 
     def detach(self) -> None:
@@ -116,6 +120,7 @@ def attach(
     if not isinstance(adapter, Adapter):
         adapter = load_adapter(adapter)
     adapter.check_fits(sdxl.FAMILY, unet_linears(unet), z_width(unet))
+    report_left_out(adapter, pipeline)
     attached = Attached(Hooks.of(unet), adapter)
     attached.set(
         strength=strength,
@@ -134,12 +139,17 @@ def attach(
 def listen(pipeline: Any) -> None:
     """Lets a pipeline's prompts call the looks on its UNet. `attach` does this for its own."""
     if hasattr(pipeline, "encode_prompt"):
-        Hooks.of(pipeline.unet).listener.listen_to(pipeline)
+        hooks = Hooks.of(pipeline.unet)
+        hooks.listener.listen_to(pipeline, partial(_settings_on, hooks))
 
 
 def detach(pipeline: Any) -> None:
     """Removes every adapter. The model is then bit for bit what it was."""
     Hooks.of(getattr(pipeline, "unet", pipeline)).remove()
+
+
+def _settings_on(hooks: Hooks) -> list[tuple[Adapter, Controls]]:
+    return [(entry.adapter, entry.controls) for entry in hooks.entries.values()]
 
 
 def _given(**values: float | None) -> dict[str, Any]:

@@ -3,12 +3,18 @@
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..controls import Prompt
+from ..adapter import Adapter
+from ..controls import Controls, Prompt
 from ..phrasebook import Phrasebook, read, signs_of
+from .diffusers_text import Batch, adapted_encoders, report_unheard
+
+Settings = Callable[[], list[tuple[Adapter, Controls]]]
+"""The adapters that are attached now."""
 
 
 class Row(NamedTuple):
@@ -27,20 +33,23 @@ class Listener:
         self.negatives: list[Prompt] = []
         self.pipelines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def listen_to(self, pipeline: Any) -> None:
+    def listen_to(self, pipeline: Any, settings: Settings) -> None:
         if pipeline in self.pipelines:
             return
         encode = pipeline.encode_prompt
 
         @functools.wraps(encode)
         def noting(*args: Any, **kwargs: Any) -> Any:
-            output = encode(*args, **kwargs)
             given = inspect.signature(encode).bind(*args, **kwargs).arguments
+            with adapted_encoders(settings(), pipeline, self._batches(given)):
+                output = encode(*args, **kwargs)
             context, negative_context, pooled, negative_pooled = output
             self.positives = self._prompts(given, "prompt", context, pooled)
             self.negatives = self._prompts(
                 given, "negative_prompt", negative_context, negative_pooled
             )
+            if any(prompt.text is None for prompt in self.positives):
+                report_unheard(settings())
             return output
 
         self.pipelines[pipeline] = vars(pipeline).get("encode_prompt")
@@ -68,6 +77,21 @@ class Listener:
             rows.append(row)
         return rows
 
+    def _batches(self, given: dict[str, Any]) -> list[Batch]:
+        """What each text encoder is about to be given: the positives, and then the negatives."""
+        contexts = given.get("prompt_embeds")
+        if contexts is None:
+            count = len(given["prompt"]) if isinstance(given.get("prompt"), list) else 1
+            known: list[str | None] = [_text_of(given, "prompt", i / count) for i in range(count)]
+            batches: list[Batch] = [[(positive, "") for positive in known]]
+        else:
+            batches = []
+            known = [read(signs_of(context), [self.contexts]) for context in contexts]
+        negatives = []
+        for i, positive in enumerate(known):
+            negatives.append((positive, _text_of(given, "negative_prompt", i / len(known))))
+        return [*batches, negatives]
+
     def _prompts(
         self, given: dict[str, Any], kind: str, contexts: Tensor | None, pooled: Tensor | None
     ) -> list[Prompt]:
@@ -78,10 +102,14 @@ class Listener:
         for i, context in enumerate(contexts):
             signs = signs_of(context)
             if encoded_here:
-                texts = [_text_at(given.get(key), i / len(contexts)) for key in (kind, f"{kind}_2")]
-                self.contexts.add(signs, ", ".join(texts))
+                self.contexts.add(signs, _text_of(given, kind, i / len(contexts)))
             prompts.append(Prompt(read(signs, [self.contexts]), pooled[i].detach().float().cpu()))
         return prompts
+
+
+def _text_of(given: dict[str, Any], kind: str, place: float) -> str:
+    """Both encoders' texts of one prompt."""
+    return ", ".join(_text_at(given.get(key), place) for key in (kind, f"{kind}_2"))
 
 
 def _text_at(texts: str | list[str] | None, place: float) -> str:
