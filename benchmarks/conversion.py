@@ -1,50 +1,125 @@
-"""How true mixes and exports are, on the demo model: `python -m benchmarks.conversion`."""
+"""What mixing, importing and exporting cost and lose: `python -m benchmarks.conversion`."""
 
+import argparse
+import io
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from sba_core.controls import solo
+import psutil
+
+from sba_core.adapter import linears_of
+from sba_core.cli.main import main
 from scripts.in_process import Comfy
 
-from .measuring import print_table
+from .first_step import clock_ms, stopping_model, to_first_step, write_lora
+from .measuring import hardware, print_table
 
-PROMPT, LORA = "a red heart in the meadow", "sba_demo_ink.safetensors"
+LORAS = (32, False), (16, False), (64, False), (8, False), (24, True)  # rank, and convolutions
+PROMPTS = "a red heart in the meadow", "a blue star in the desert"
+MB = 2**20
 
-
-def guidance(comfy: Comfy, model: Any, clip: Any, latent: Any) -> Iterator[list[object]]:
-    """How far a prompt-called LoRA moves the picture, as a multiple of how far Load LoRA does."""
-    (entry,) = comfy.SBAMixEntry(lora_name=LORA, prompt="ink")
-    mixed, _, adapter = comfy.MixLoRAsAsSBA(model=model, clip=clip, loras=entry)
-    positive, negative = (
-        comfy.CLIPTextEncode(clip=clip, text=t)[0] for t in (f"{PROMPT}, ink", "")
-    )
-    (steady,) = comfy.ApplySBAAdapter(model=mixed, adapter=adapter, gate_prompt=positive)
-    (merged,) = comfy.LoraLoaderModelOnly(model=model, lora_name=LORA)
-    for cfg in (1, 3, 7):
-        sampling = {"positive": positive, "negative": negative, "latent_image": latent, "cfg": cfg}
-        base, usual, *ours = (
-            comfy.KSampler(model=m, **sampling)[0]["samples"]
-            for m in (model, merged, mixed, steady)
-        )
-        yield [cfg, *(f"{(x - base).norm() / (usual - base).norm():.2f}" for x in ours)]
+Rows = Iterator[list[object]]
 
 
-def exports(comfy: Comfy, model: Any, clip: Any, latent: Any) -> Iterator[list[object]]:
-    _, adapter = comfy.LoadSBAAdapter(model=model, adapter_name="demo_styles.safetensors")
-    shared = {"model": model, "clip": clip, "adapter": adapter, "latent": latent, "overwrite": True}
-    for k, label in enumerate(adapter.labels):
-        sliders = {f"basis_{j + 1}": w for j, w in enumerate(solo(k, adapter))}
-        (lost,) = comfy.ExportSBAAsLoRA(prompts=PROMPT, **shared, **sliders)
-        yield [f"{label} alone", f"{lost:.0%}"]
-    both = f"{PROMPT}, ink\n{PROMPT}, neon"
-    yield ["ink and neon, by prompt", f"{comfy.ExportSBAAsLoRA(prompts=both, **shared)[0]:.0%}"]
+def cost_of(work: Callable[[], object]) -> list[object]:
+    """Seconds, and the most RAM that it adds to this process in MB."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    seconds = clock_ms(work) / 1000
+    done.set()
+    sizes.append(process.memory_info().rss)
+    return [f"{seconds:.1f}", (max(sizes) - sizes[0]) // MB]
+
+
+def apart(measure: Callable[..., list[object]], *arguments: object) -> list[object]:
+    """In a process of its own, where no earlier work has left freed RAM to use again."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def five_loras(base: Path, names: list[str], as_mix: bool) -> list[object]:
+    comfy = Comfy(base)
+    plain = stopping_model(), comfy.LoadSBADemoModel()[1]
+    to_first_step(comfy, *plain)
+
+    def mix() -> None:
+        chain = ()
+        for name in names:
+            (chain,) = comfy.SBAMixEntry(lora_name=name, strength=0.8, loras=chain)
+        model, clip, _ = comfy.MixLoRAsAsSBA(model=plain[0], clip=plain[1], loras=chain)
+        to_first_step(comfy, model, clip)
+
+    def load() -> None:
+        model, clip = plain
+        for name in names:
+            model, clip = comfy.LoraLoader(
+                model=model, clip=clip, lora_name=name, strength_model=0.8
+            )
+        to_first_step(comfy, model, clip)
+
+    return cost_of(mix if as_mix else load)
+
+
+def command(*arguments: object) -> list[object]:
+    with redirect_stdout(io.StringIO()):
+        return cost_of(partial(main, list(map(str, arguments))))
+
+
+def full_size(comfy: Comfy) -> Rows:
+    linears = linears_of(stopping_model().model.diffusion_model)
+    folder = comfy.base / "models" / "loras"
+    files = []
+    for i, (rank, convolutions) in enumerate(LORAS):
+        files.append(write_lora(folder / f"{i}.safetensors", linears, rank, convolutions))
+    names = [file.name for file in files]
+    size = sum(file.stat().st_size for file in files) // MB
+    mix, again = folder / "mix.safetensors", folder / "again.safetensors"
+    yield ["`sba import-lora`", size, *apart(command, "import-lora", *files, "--output", mix)]
+    both = size + files[0].stat().st_size // MB
+    combining = apart(command, "combine", mix, files[0], "--output", again)
+    yield ["`sba combine` of that and a LoRA", both, *combining]
+    yield ["A mix, to the first step", size, *apart(five_loras, comfy.base, names, True)]
+    yield ["Five Load LoRA nodes, likewise", size, *apart(five_loras, comfy.base, names, False)]
+
+
+def exports(comfy: Comfy, name: str) -> Rows:
+    """Each look of an adapter for the demo model, and what its LoRA misses."""
+    model, clip, _ = comfy.LoadSBADemoModel()
+    adapter = comfy.LoadSBAAdapter(model=model, adapter_name=name)[1]
+    (latent,) = comfy.EmptyLatentImage(width=192, height=192)
+    export = partial(comfy.ExportSBAAsLoRA, model=model, clip=clip, adapter=adapter, latent=latent)
+    for look in adapter.looks:
+        prompts = "\n".join(f"{prompt}, {look.words}" for prompt in PROMPTS)
+        yield [look.name, *(_lost(export, prompts=prompts, cfg=cfg) for cfg in (1.0, 5.0))]
+
+
+def _lost(export: Callable[..., Any], **values: Any) -> str:
+    outputs = []
+    try:
+        ms = clock_ms(lambda: outputs.extend(export(overwrite=True, **values)))
+    except ValueError as refusal:
+        return str(refusal).partition(". ")[0]
+    return f"{outputs[0]:.0%} in {ms / 1000:.0f} s"
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        host = Comfy(Path(folder))
-        inputs = host, *host.LoadSBADemoModel()[:2], *host.EmptyLatentImage(width=192, height=192)
-        print_table(["CFG", "Called by prompt", "With gate_prompt"], guidance(*inputs))
-        print_table(["Export of the demo adapter", "Effect lost"], exports(*inputs))
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(hardware())
+    with tempfile.TemporaryDirectory() as temporary:
+        host = Comfy(Path(temporary))
+        print_table(["Five LoRAs", "Input, MB", "Seconds", "Peak RAM added, MB"], full_size(host))
+        lost = exports(host, "demo_looks.safetensors")
+        print_table(["Export", "Lost at CFG 1", "Lost at CFG 5"], lost)

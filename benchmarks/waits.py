@@ -5,28 +5,29 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
-from sba_core.adapter import linears_of
-from sba_core.cli.main import main
-from sba_core.file_format import load_adapter
+from sba_core.adapter import Adapter, linears_of
+from sba_core.file_format import load_adapter, save_adapter
+from sba_core.storage import read_tensors
 from scripts.in_process import Comfy
 
-from .adapters import random_adapter, save_both
-from .measuring import CUDA, hardware, in_turns, print_table, wall_ms
-from .models import CONTEXT, POOLED, host_model, weightless_model
+from .adapters import random_look
+from .first_step import clock_ms, stopping_model, to_first_step, write_lora
+from .measuring import CUDA, hardware, in_turns, median_and_spread, print_table
+from .models import CONTEXT, POOLED, REHEARSAL, host_model
 
-SIDE, STEPS = (1024, 25) if CUDA else (256, 4)
-Rows = Iterator[list[str]]
+SIDE, STEPS = (64, 1) if REHEARSAL else (1024, 25) if CUDA else (256, 4)
+ROUNDS = 1 if REHEARSAL else 7
+MIX_RANKS = (2,) if REHEARSAL else (16, 64, 128)
 COLD_KERNELS = """
 import time, torch
 began = time.perf_counter()
@@ -38,76 +39,71 @@ for i, o in ((640, 640), (1280, 1280), (2048, 640), (2048, 1280)):
 print(time.perf_counter() - began)
 """
 
-
-def median_ms(work: Any, rounds: int = 5) -> str:
-    return f"{in_turns({'': partial(wall_ms, work)}, rounds)['']:.0f} ms"
+Rows = Iterator[list[str]]
 
 
-def full_size_files(comfy: Comfy) -> Rows:
-    """These need SDXL's layer sizes, but not its weights."""
-    patcher = weightless_model()
-    linears, models = linears_of(patcher.model.diffusion_model), comfy.base / "models"
-    small, large = (save_both(random_adapter(linears, [r]), models, f"full {r}") for r in (8, 64))
-    yield [
-        "Load a rank 8 file, 582 layers",
-        median_ms(lambda: load_adapter(models / "sba" / small)),
-    ]
-    command = [
-        "import-lora",
-        str(models / "loras" / large),
-        "--overwrite",
-        "--output",
-        str(models / "x.safetensors"),
-    ]
-    with Path(os.devnull).open("w") as sink, redirect_stdout(sink):
-        imported = median_ms(lambda: main(command), 3)
-    yield ["Import a rank 64 LoRA", imported]
-
-    prepare, strengths = comfy.pack("nodes.bridge.patching"), count(2)
-
-    def change() -> None:
-        adapted, _ = comfy.LoadSBAAdapter(
-            model=patcher, adapter_name=small, strength=next(strengths)
-        )
-        prepare.prepared(prepare.applied_on(adapted), patcher.model, patcher.load_device)
-
-    yield ["A slider change: the node, and all before the first step", median_ms(change)]
+def added_ms(work: Callable[[], object], baseline: Callable[[], object] = lambda: None) -> str:
+    """How much longer than the baseline it takes, in pairs, after one pair to warm up."""
+    differences = [clock_ms(work) - clock_ms(baseline) for _ in range(ROUNDS + 1)]
+    return median_and_spread(differences[1:], 0)
 
 
-def gate_plot(comfy: Comfy) -> Rows:
+def before_the_first_step(comfy: Comfy) -> Rows:
+    """With a full-size adapter of two looks of rank 8, less the wait without any adapter."""
+    model, clip = stopping_model(), comfy.LoadSBADemoModel()[1]
+    linears, words = linears_of(model.model.diffusion_model), ("ink", "neon")
+    looks = [replace(random_look(linears, [8]), name=word, words=word) for word in words]
+    path = comfy.base / "models" / "sba" / "two.safetensors"
+    save_adapter(Adapter(tuple(looks)), path)
+    yield ["Read a file of two looks", added_ms(partial(load_adapter, path))]
+
+    load = partial(comfy.LoadSBAAdapter, model=model, clip=clip, adapter_name=path.name)
+    plain = partial(to_first_step, comfy, model, clip)
+    prompts, numbers = cycle(words), count(1)
+    adapted, _, hearing = load()
+
+    def call_another_look() -> None:
+        to_first_step(comfy, adapted, hearing, next(prompts))
+
+    def move_a_slider() -> None:
+        moved, _, its_clip = load(basis_1=1 / next(numbers))
+        to_first_step(comfy, moved, its_clip, words[0])
+
+    yield ["A changed prompt that calls another look", added_ms(call_another_look, plain)]
+    yield ["A moved slider", added_ms(move_a_slider, plain)]
+
+
+def gate_plots(comfy: Comfy) -> Rows:
     model, clip, _ = comfy.LoadSBADemoModel()
-    _, adapter = comfy.LoadSBAAdapter(model=model, adapter_name="demo_styles.safetensors")
+    adapter = comfy.LoadSBAAdapter(model=model, adapter_name="demo_styles.safetensors")[1]
     inspect = partial(comfy.InspectSBAGates, model=model, clip=clip, adapter=adapter, prompt="ink")
-    yield ["Inspect SBA Gates, on the demo model", median_ms(inspect)]
+    yield ["Inspect SBA Gates, on the demo model", added_ms(inspect)]
 
 
 def cold_kernels() -> Rows:
-    if CUDA:
-        with tempfile.TemporaryDirectory() as empty:
-            command, env = (
-                [sys.executable, "-c", COLD_KERNELS],
-                os.environ | {"TRITON_CACHE_DIR": empty},
-            )
-            seconds = float(subprocess.check_output(command, env=env))
-        yield ["Build the kernels with a cold cache", f"{seconds:.1f} s"]
+    if not CUDA or REHEARSAL:
+        return
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"TRITON_CACHE_DIR": empty}
+        seconds = subprocess.check_output([sys.executable, "-c", COLD_KERNELS], env=environment)
+    yield ["Build the kernels with a cold cache", f"{float(seconds) * 1000:.0f}"]
 
 
 def mixes(comfy: Comfy) -> Rows:
     model = host_model(torch.float16 if CUDA else torch.float32)
-    for rank in (16, 64, 128):
+    for rank in MIX_RANKS:
         yield [str(rank), *mix_times(comfy, model, rank)]
 
 
 def mix_times(comfy: Comfy, model: Any, rank: int) -> list[str]:
-    """From a new strength for one of two LoRAs to the next picture."""
+    """From a new strength for one of two LoRAs to the next picture. One has convolutions."""
     linears, clip = linears_of(model.model.diffusion_model), comfy.LoadSBADemoModel()[1]
-    names = [
-        save_both(random_adapter(linears, [rank], seed=i), comfy.base / "models", f"{rank} {i}")
-        for i in (0, 1)
-    ]
-    loras = [load_file(comfy.base / "models" / "loras" / name) for name in names]
+    folder = comfy.base / "models" / "loras"
+    files = [write_lora(folder / f"{rank} {i}.safetensors", linears, rank, i == 1) for i in (0, 1)]
+    loras = [read_tensors(file)[0] for file in files]
     text = [[torch.randn(1, 77, CONTEXT), {"pooled_output": torch.randn(1, POOLED)}]]
-    (latent,), numbers = comfy.EmptyLatentImage(width=SIDE, height=SIDE), count(1)
+    (latent,) = comfy.EmptyLatentImage(width=SIDE, height=SIDE)
+    numbers = count(1)
 
     def sample(patcher: Any, prompt: Any = text) -> None:
         comfy.KSampler(
@@ -115,11 +111,9 @@ def mix_times(comfy: Comfy, model: Any, rank: int) -> list[str]:
         )
 
     def merged() -> None:
-        patcher = model
+        patcher, load = model, import_module("comfy.sd").load_lora_for_models
         for lora, strength in zip(loras, (1, 1 / next(numbers)), strict=True):
-            patcher, _ = import_module("comfy.sd").load_lora_for_models(
-                patcher, None, lora, strength, 0
-            )
+            patcher, _ = load(patcher, None, lora, strength, 0)
         sample(patcher)
 
     def keyframed() -> None:
@@ -133,38 +127,29 @@ def mix_times(comfy: Comfy, model: Any, rank: int) -> list[str]:
                 keyframes_count=3,
             )
             made += comfy.SetHookKeyframes(hooks=hooks.create_hook_lora(lora, 1, 0), hook_kf=frames)
-        sample(
-            model.clone(),
-            hooks.set_hooks_for_conditioning(text, made[0].clone_and_combine(made[1])),
-        )
+        both = made[0].clone_and_combine(made[1])
+        sample(model.clone(), hooks.set_hooks_for_conditioning(text, both))
 
-    chain = comfy.SBAMixEntry(lora_name=names[0], end_percent=0.5)[0]
-    chain = comfy.SBAMixEntry(lora_name=names[1], start_percent=0.5, loras=chain)[0]
+    (chain,) = comfy.SBAMixEntry(lora_name=files[0].name, end_percent=0.5)
+    (chain,) = comfy.SBAMixEntry(lora_name=files[1].name, start_percent=0.5, loras=chain)
     mixed, _, adapter = comfy.MixLoRAsAsSBA(model=model, clip=clip, loras=chain)
 
     def slid() -> None:
         sample(comfy.ApplySBAAdapter(model=mixed, adapter=adapter, basis_2=1 / next(numbers))[0])
 
-    # Not in turns: each would then pay for undoing the one before it.
-    times = [in_turns({"": partial(wall_ms, work)}, 3)[""] for work in (merged, keyframed, slid)]
+    times = []
+    for work in (merged, keyframed, slid):  # Not in turns: each would pay for undoing the last.
+        times.append(in_turns({"ms": partial(clock_ms, work)}, min(ROUNDS, 3))["ms"])
     return [*(f"{ms:.0f}" for ms in times), *(f"{ms / times[2]:.2f}" for ms in times[:2])]
 
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(hardware())
-    with tempfile.TemporaryDirectory() as folder:
-        host = Comfy(Path(folder))
-        print_table(["Wait", "Time"], [*full_size_files(host), *gate_plot(host), *cold_kernels()])
-        print(
-            f"\nFrom a change in a mix of two LoRAs to the next picture: {STEPS} steps at {SIDE} px"
-        )
-        header = (
-            "Rank",
-            "Re-merged ms",
-            "Hook LoRAs ms",
-            "SBA ms",
-            "Against merging",
-            "Against hooks",
-        )
-        print_table(header, mixes(host))
+    with tempfile.TemporaryDirectory() as temporary:
+        host = Comfy(Path(temporary))
+        waits = [*before_the_first_step(host), *gate_plots(host), *cold_kernels()]
+        print_table(["Wait", "ms"], waits)
+        print(f"\nFrom a change in a mix to the next picture: {STEPS} steps at {SIDE} px")
+        ratios = "Against merging", "Against hooks"
+        print_table(["Rank", "Re-merged ms", "Hook LoRAs ms", "SBA ms", *ratios], mixes(host))
