@@ -2,7 +2,7 @@
 import { addBox, element, fit, shortened } from "./dom.js";
 import { idOf, sourceOf } from "./graph.js";
 import { linePlot } from "./plot.js";
-import { asOneStep } from "./undo.js";
+import { asOneStep, withLastStep } from "./undo.js";
 
 const LABEL_WIDTH = 150;
 
@@ -42,6 +42,22 @@ export class Panel {
       node.setDirtyCanvas(true, true);
     }
     this.settled = this.sliderValues(this.place);
+  }
+
+  /** Moves values to where their looks now are, and switches on a look whose slider was dragged. */
+  edit(edits) {
+    if (edits) {
+      withLastStep(() => {
+        this.node.properties.sba_looks = edits.memory;
+        this.set(edits.values);
+      });
+    }
+    this.settled = this.sliderValues(this.place);
+    this.sliders.forEach((slider, k) => {
+      // A slider whose value is held elsewhere would go on showing its own.
+      const held = this.settled[k] ?? slider.value;
+      if (held !== slider.value) withLastStep(() => (slider.value = held));
+    });
   }
 
   sliderValues(place) {

@@ -5,7 +5,7 @@ import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { idOf, inputsOf, isOff, placesIn } from "./graph.js";
 import { Panel } from "./panel.js";
-import { recordDrags, withLastStep } from "./undo.js";
+import { recordDrags } from "./undo.js";
 
 const WIDTH = 340; // The default node is too narrow for the labels.
 
@@ -15,6 +15,7 @@ const attempts = new Map(); // for each workflow id, the tab that last queued it
 let knownFiles;
 
 const activeTab = () => app.extensionManager.workflow.activeWorkflow;
+const isEntered = ({ path }) => path.every((host) => entered.get(host.subgraph) === host);
 const isOurs = (node) => /^SBA($|\/)/.test(node.constructor.nodeData?.category);
 
 /** Runs `action` after the object's own method, if it has one, and gives it the result. */
@@ -57,25 +58,18 @@ async function update() {
 
   const now = placesIn(app.rootGraph);
   const current = question(now) === body;
-  // Of a node's several places, the one that the user came in by is shown last, and so stays.
-  const isEntered = ({ path }) => path.every((host) => entered.get(host.subgraph) === host);
-  const shown = (current ? now : places).filter(({ node }) => panels.has(node) && node.graph);
-  for (const place of shown.sort((a, b) => isEntered(a) - isEntered(b))) {
-    const [panel, view] = [panels.get(place.node), views[idOf(place)]];
+  const known = current ? now : places;
+  for (const node of new Set(known.map((place) => place.node))) {
+    const panel = panels.get(node);
+    if (!panel || !node.graph) continue;
+    const itsPlaces = known.filter((place) => place.node === node);
+    const place = itsPlaces.find(isEntered) ?? itsPlaces[0];
+    const view = views[idOf(place)];
     panel.show(place, view);
-    const alone = shown.filter(({ node }) => node === place.node).length === 1;
-    if (current) edit(panel, alone ? view.edits : undefined);
+    // The places of one node share its widgets, so what suits one may not suit another.
+    if (current) panel.edit(itsPlaces.length === 1 ? view.edits : undefined);
   }
   if (!current) await update();
-}
-
-/** Moves values to where their looks now are, and switches on a look whose slider was dragged. */
-function edit(panel, edits) {
-  if (!edits) return panel.set({});
-  withLastStep(() => {
-    panel.node.properties.sba_looks = edits.memory;
-    panel.set(edits.values);
-  });
 }
 
 let latest = Promise.resolve();

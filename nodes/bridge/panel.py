@@ -13,10 +13,6 @@ def show_run(node_id: str | None, adapter: Adapter, report: dict[str, Any]) -> N
         results.keep("sampling", report | {"facts": describe(adapter)}, node_id)
 
 
-def send(event: str, data: dict[str, Any]) -> None:
-    results.training(data)
-
-
 def register_route() -> None:
     from ..panels import route
 

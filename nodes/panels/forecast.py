@@ -1,19 +1,29 @@
 """Tells which looks a node will be given, before anything has run. It reads only headers.
 
-An answer has the form that `describe` gives, and each look has an `origin` as well.
+An answer has the form that `describe` gives, and may add the `file` that a widget names. A mix's
+look also has its `own_name`, its entry's id as `origin`, and `muted` if that entry's strength is 0.
 """
 
-from functools import lru_cache
+from dataclasses import astuple
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from ...sba_core.adapter import WHOLE, Adapter, Gate, Look, Window
+from ...sba_core.adapter import MAX_BASES, Adapter, Gate, Look, Window
+from ...sba_core.data.dataset import Dataset, look_names
+from ...sba_core.errors import SBAError
 from ...sba_core.file_format import load_outline
+from ...sba_core.lora import mixing
 from ...sba_core.report.description import describe
+from ...sba_core.training.job import Job
+from ...sba_core.training.plan import plan_of
+from ...sba_core.training.settings import Settings
 from ..bridge import folders
 from ..bridge.prompt_graph import Prompt, sources
+from ..dataset import chosen_folder
+from ..train import ADAPTER_MARK
 
 Facts = dict[str, Any]
 
@@ -48,32 +58,103 @@ def _adapter_of(prompt: Prompt, node_id: str) -> Facts:
     if kind in ("ApplySBAAdapter", "ExportSBAAsLoRA"):
         return _adapter_of(prompt, _source(prompt, node_id, "adapter"))
     if kind == "MixLoRAsAsSBA":
-        return _made_of("the mix", _entries(prompt, _source(prompt, node_id, "loras")))
+        return _mixed(prompt, node_id)
     if kind == "TrainSBAAdapter":
         return _trained(prompt, node_id)
     raise _Unknown
 
 
+def _mixed(prompt: Prompt, node_id: str) -> Facts:
+    looks = _entries(prompt, _source(prompt, node_id, "loras"))
+    names = mixing.look_names([look["name"] for look in looks])
+    named = []
+    for look, name in zip(looks, names, strict=True):
+        named.append(look | {"name": name, "own_name": look["name"]})
+    return _made_of("the mix", named)
+
+
 def _entries(prompt: Prompt, node_id: str) -> list[Facts]:
     """The looks of a chain of mix entries that ends at this one."""
-    if prompt[node_id]["class_type"] != "SBAMixEntry":
+    value = partial(_value, prompt, node_id)
+    kind = prompt[node_id]["class_type"]
+    if kind == "SBAMixEntry":
+        looks = [_new_look(Path(value("lora_name", str)).stem)]
+    elif kind == "SBAMixAdapter":
+        looks = _file(folders.find("sba", value("adapter_name", str)))["looks"]
+    else:
         raise _Unknown
+    window = Window(*(value(name, float) for name in ("start_percent", "end_percent", "fade")))
+    tuning = mixing.Tuning(words=value("prompt", str).strip(), window=window)
+    tuned = tuning.on(mixing.Source("", sketch({"name": "", "looks": looks}).looks))
+
     earlier = sources(prompt, node_id).get("loras")
-    looks = _entries(prompt, earlier) if earlier else []
-    name = Path(_value(prompt, node_id, "lora_name", str)).stem
-    times = [
-        _value(prompt, node_id, key, float) for key in ("start_percent", "end_percent", "fade")
-    ]
-    look = _new_look(name, _value(prompt, node_id, "prompt", str).strip(), Window(*times))
-    return [*looks, look | {"origin": node_id}]
+    found = _entries(prompt, earlier) if earlier else []
+    entry = {"origin": node_id, "muted": prompt[node_id]["inputs"].get("strength") == 0}
+    for facts, look in zip(looks, tuned.looks, strict=True):
+        found.append(facts | entry | {"words": look.words, "window": list(astuple(look.window))})
+    return found
 
 
 def _trained(prompt: Prompt, node_id: str) -> Facts:
-    raise _Unknown
+    """A run that may not overwrite its file can only go on with the looks that are in it."""
+    value = partial(_value, prompt, node_id)
+    output = folders.output_path("sba", value("name", str))
+    saved = _file(output) if output.is_file() else None
+    if saved and value("if_exists", str) != "overwrite":
+        return saved
+
+    start = value("start_from", str)
+    earlier = None
+    if start.startswith(ADAPTER_MARK):
+        earlier = _file(folders.find("sba", start.removeprefix(ADAPTER_MARK)))
+    dataset = _dataset(prompt, _source(prompt, node_id, "dataset"))
+    start_from = sketch(earlier) if earlier else None
+    plan = plan_of(Job(_no_host, dataset, Settings(), output, output.parent, "stop", start_from))
+    looks = list(earlier["looks"]) if earlier else []
+    for goal in plan.goals:
+        if goal.place is None:
+            looks.append(_new_look(goal.name, goal.words, value("bases", int)))
+        else:
+            looks[goal.place] = looks[goal.place] | {"name": goal.name, "words": goal.words}
+    # Only training names the bases, so the file tells more if it has the same looks.
+    if saved and list(map(_outline, saved["looks"])) == list(map(_outline, looks)):
+        return saved
+    return _made_of(output.name, looks)
 
 
-def _new_look(name: str, words: str, window: Window = WHOLE, bases: int = 1) -> Facts:
-    look = Look({}, Gate(torch.zeros(1, bases)), name=name, words=words, window=window)
+def _outline(look: Facts) -> tuple[str, str, int]:
+    return look["name"], look["words"], len(look["bases"])
+
+
+def _no_host(_: object) -> NoReturn:
+    raise AssertionError("A plan needs no model.")
+
+
+def _dataset(prompt: Prompt, node_id: str) -> Dataset:
+    """With its looks' names and its trigger, and no pictures."""
+    value = partial(_value, prompt, node_id)
+    kind = prompt[node_id]["class_type"]
+    if kind == "SBADatasetFromLatents":
+        return Dataset([])
+    if kind != "SBADataset":
+        raise _Unknown
+    names: tuple[str, ...] = ()
+    if value("folders_as_bases", bool):
+        folder = chosen_folder(value("folder", str))
+        subfolders = [path for path in folder.iterdir() if path.is_dir()]
+        names = _look_names(folder, tuple(map(folders.stamp, [folder, *subfolders])))
+    return Dataset([], value("trigger", str).strip(), names)
+
+
+@lru_cache(maxsize=16)
+def _look_names(folder: Path, stamps: object) -> tuple[str, ...]:
+    return tuple(look_names(folder))
+
+
+def _new_look(name: str, words: str = "", bases: int = 1) -> Facts:
+    if not 1 <= bases <= MAX_BASES:
+        raise SBAError(f"bases is {bases}, not 1 to {MAX_BASES}.")
+    look = Look({}, Gate(torch.zeros(1, bases)), name=name, words=words)
     return describe(Adapter((look,)))["looks"][0]
 
 

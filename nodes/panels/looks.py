@@ -1,6 +1,7 @@
 """The view of a node with sliders: its looks, whether each will act, and why."""
 
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 from ...sba_core.adapter import Adapter, Window
@@ -161,14 +162,6 @@ class LooksView:
         rows = []
         for i, look in enumerate(self.adapter.looks):
             worded = bool(phrases(look.words))
-            notes = [line(now[i], "text" if now[i].startswith("On") else "quiet")] if now else []
-            last = last_reason(self.reports, i)
-            if last and not (now and now[i] == last):
-                notes.append(line(f"Last run. {last}", "quiet"))
-            elif worded and not now and i + 1 not in self.controls.always_on:
-                notes.append(line("Acts when the prompt has its words.", "quiet"))
-            if self._misses_window(look.window):
-                notes.append(line("Its steps lie outside start_percent and end_percent.", "error"))
             rows.append({
                 "number": i + 1,
                 "name": look.name,
@@ -176,9 +169,25 @@ class LooksView:
                 "words": look.words or (self.facts["trigger"] if self.lone else ""),
                 "switchable": worded and "always_on" not in self.linked,
                 "on": i + 1 in self.controls.always_on,
-                "notes": notes,
+                "notes": self._notes(i, now[i] if now else None),
             })  # fmt: skip
         return rows
+
+    def _notes(self, i: int, now: str | None) -> list[Part]:
+        """What a look will do, and what it did in the last run if that was something else."""
+        look, last = self.adapter.looks[i], last_reason(self.reports, i)
+        if self.facts["looks"][i].get("muted"):
+            return [line("Off: its mix entry's strength is 0.", "quiet")]
+        if self._misses_window(look.window):
+            return [line("Off: its steps lie outside start_percent and end_percent.", "quiet")]
+        notes = []
+        if now:
+            notes.append(line(now, "text" if now.startswith("On") else "quiet"))
+        elif phrases(look.words) and i + 1 not in self.controls.always_on and not last:
+            notes.append(line("Acts when the prompt has its words.", "quiet"))
+        if last and last != now:
+            notes.append(line(f"Last run. {last}", "quiet"))
+        return notes
 
     def _reasons(self) -> list[str]:
         """Why each look will act or not in the next run, where the graph tells."""
@@ -208,6 +217,9 @@ class LooksView:
         always = self.controls.always_on
         called = [i + 1 in always or by is not False for i, by in enumerate(self.by_words)]
         curves = strengths(self.adapter, self.controls, self.window, called, self._gate()["curve"])
+        for curve, look in zip(curves, cycle(self.facts["looks"]), strict=False):
+            if look.get("muted"):
+                curve[:] = [[x, 0] for x, _ in curve]
         guessed = any(by is None and i + 1 not in always for i, by in enumerate(self.by_words))
         caption = "Strength at each step"
         if self.lone and self.adapter.looks[0].gated and self.controls.gate_override < 1:
@@ -227,6 +239,10 @@ class LooksView:
             lines.append(line(f"Set by other nodes: {', '.join(self._given())}.", "quiet"))
         if self.controls.strength == 0:
             lines.append(line("No slider acts, as strength is 0."))
+        if "block_weights" in self.linked:
+            weights = self.prompt[self.linked["block_weights"]]["inputs"]
+            if all(weights.get(side) == 0 for side in ("down", "middle", "up")):
+                lines.append(line("No slider acts, as the block weights are all 0."))
         if self.window.start == self.window.end:
             lines.append(line("No slider acts, as start_percent equals end_percent."))
         if not self.node.get("off") and not users(self.prompt, self.node_id):
@@ -282,7 +298,7 @@ def last_calls(reports: list[dict[str, Any]]) -> list[Part]:
 
 
 def _identity(facts: Facts) -> list[Any]:
-    return [(look["name"], look["bases"]) for look in facts["looks"]]
+    return [(look["name"], len(look["bases"])) for look in facts["looks"]]
 
 
 def _as_values(adapter: Adapter, controls: Controls) -> dict[str, Any]:
