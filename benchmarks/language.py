@@ -37,7 +37,8 @@ DEFAULT = Settings(steps=60, rank=4, batch_size=2)
 HALF = replace(DEFAULT, steps=30)
 HALF_RATE = full_rate(HALF, WIDTH, HALF.rank)
 LORA: dict[str, Any] = {"bases": 1, "activation": "none", "adaptive_rank": False}
-PEER = replace(DEFAULT, optimizer="adamw", lr=0.004, **LORA)  # the best of 0.002, 0.004 and 0.008
+# Its rate is the best of 0.002, 0.004 and 0.008.
+PEER = replace(DEFAULT, optimizer="adamw", lr=0.004, decay="cosine", **LORA)
 ROWS = {  # settings, and how many seeds
     "No adapter": (replace(DEFAULT, steps=0), 1),
     "PEFT LoRA, AdamW": (PEER, SEEDS),

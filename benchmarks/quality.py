@@ -67,7 +67,7 @@ def cell(run: Run, part: str = "test") -> str:
 def peer(task: Path, rank: int, lr: float = 0) -> Run:
     """A LoRA under AdamW, at its best rate unless one is given."""
     lr = lr or PEER_RATES[rank][list(TASKS).index(task.name)]
-    return Run(task, replace(FULL, rank=rank, optimizer="adamw", lr=lr, **LORA))
+    return Run(task, replace(FULL, rank=rank, optimizer="adamw", lr=lr, decay="cosine", **LORA))
 
 
 def contenders(task: Path) -> dict[str, Run]:

@@ -7,7 +7,7 @@ from .settings import Settings
 
 RATE_TIMES_WIDTH = 0.512
 # Muon's default equals AdamW's at this rank and length.
-REFERENCE_RANK, REFERENCE_STEPS = 8, 640
+REFERENCE_RANK, REFERENCE_STEPS = 8, 500
 SHORTEST_RUN = 100  # A shorter one takes no higher rate.
 
 

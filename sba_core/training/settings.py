@@ -38,7 +38,7 @@ class Settings:
         4, "The parts of a look, which its gate blends by step and prompt.", 1, MAX_BASES
     )
     lr: float = setting(
-        0.0, "Learning rate. 0 chooses: 4.5e-4 on SDXL at rank 8 and 500 steps.", 0, 1
+        0.0, "Learning rate. 0 chooses: 4e-4 on SDXL at rank 8 and 500 steps.", 0, 1
     )
     batch_size: int = setting(1, "Pictures in a step, on each card.", 1, 256)
     seed: int = setting(0, "The same seed gives the same adapter.", 0, 2**32 - 1)
@@ -70,7 +70,7 @@ class Settings:
         f"It works up to rank {MAX_RANK // 2}.",
     )
     warmup: float = setting(0.05, "Part of the run over which the rate rises.", 0, 1)
-    decay: str = setting("cosine", "How the rate falls.", "cosine", "linear", "none")
+    decay: str = setting("linear", "How the rate falls.", "cosine", "linear", "none")
     clip_norm: float = setting(1.0, "Largest gradient norm. 0 is no clipping.", 0, 1000)
     accumulation: int = setting(1, "Batches added up in each step.", 1, 256)
     min_snr: float = setting(0.0, "Gamma of min-SNR loss weighting, such as 5. 0 is off.", 0, 100)

@@ -184,6 +184,8 @@ class Trainer:
                 raise ValueError(f"the size or type of its {name} is not this run's")
             if name != "losses" and not theirs.isfinite().all():
                 raise ValueError(f"there are numbers that are not finite in its {name}")
+            if name in ("projection", "center") and ours.any() and not theirs.any():
+                raise ValueError(f"its gate's {name} is all zero")
 
         losses = state["losses"]
         impossible = losses.isinf() | (losses < 0)

@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig
 
 from sba_core.demo.host import DemoHost
 from sba_core.errors import SBAError
+from sba_core.integrations.diffusers_unet import unet_linears
 from sba_core.training.loss_scale import FIRST_SCALE, GROWTH_INTERVAL, LossScale
 from sba_core.training.rates import rate_at
 from sba_core.training.trainer import MAX_BAD_STEPS
@@ -16,12 +18,6 @@ from tests.trainers import random_examples, stepped, trainer_for
 @pytest.fixture(scope="module")
 def examples(host, tmp_path_factory):
     return random_examples(host, tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="module")
-def halfway(examples, denoiser):
-    """The state after two steps of six."""
-    return stepped(trainer_for(examples, denoiser), 2).state()
 
 
 def in_precision(dtype):
@@ -41,18 +37,15 @@ def test_a_restored_trainer_goes_on_bit_for_bit(examples, denoiser, optimizer):
     torch.testing.assert_close(second.state(), first.state(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["values", "momentum", "variance", "losses", "loss_scale"])
-@pytest.mark.parametrize("damage", ["zeroed", "infinite", "missing", "reshaped"])
-def test_a_damaged_state_is_refused_and_changes_nothing(examples, denoiser, halfway, name, damage):
-    state = dict(halfway)
-    tensor = state.pop(name)
-    damaged = {"zeroed": 0 * tensor, "infinite": tensor + math.inf, "reshaped": tensor[None]}
-    if damage != "missing":
-        state[name] = damaged[damage]
+def test_a_damaged_state_is_refused_and_changes_nothing(examples, denoiser):
+    state = stepped(trainer_for(examples, denoiser), 2).state()
     trainer = trainer_for(examples, denoiser)
     before = trainer.parameters.values.clone()
-    with pytest.raises(ValueError):
-        trainer.restore(state)
+    for name, tensor in state.items():
+        rest = {key: value for key, value in state.items() if key != name}
+        for damaged in (0 * tensor, tensor + math.inf, tensor[None], tensor.long(), None):
+            with pytest.raises(ValueError):
+                trainer.restore(rest if damaged is None else rest | {name: damaged})
     assert torch.equal(trainer.parameters.values, before) and not trainer.losses
 
 
@@ -128,3 +121,25 @@ def test_adaptive_rank_still_prunes_when_steps_is_lowered(examples, denoiser, lo
     short.restore(long.state())
     even = size_of(trainer_for(examples, denoiser, adaptive_rank=False).look())
     assert size_of(stepped(short, lowered - 3).look()) <= even < size_of(long.look())
+
+
+def test_one_basis_without_activation_trains_as_pefts_lora_does(examples, denoiser):
+    """The quality benchmark's peer is this trainer with these settings."""
+    lora = {"bases": 1, "activation": "none", "adaptive_rank": False, "optimizer": "adamw"}
+    ours = trainer_for(examples, denoiser, lr=0.01, warmup=0, decay="none", **lora)
+
+    theirs = in_precision(torch.float32)
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "proj_in", "proj_out"]
+    theirs.unet.add_adapter(LoraConfig(r=2, lora_alpha=2, target_modules=targets))
+    linears = unet_linears(theirs.unet)
+    for name, layer in ours.look().layers.items():
+        linears[name].lora_A["default"].weight.data = layer.down
+    trained = [parameter for parameter in theirs.unet.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 0.01, (0.9, 0.99), weight_decay=0)
+    for step in range(6):
+        loss = ours.batches[step].errors(theirs).mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert ours.step() == pytest.approx(loss.item(), rel=1e-3)
