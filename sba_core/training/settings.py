@@ -30,8 +30,8 @@ class Settings:
     """Nodes show these in this order and workflows store values by place: add new ones last."""
 
     steps: int = setting(
-        -1, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80.",
-        -1, MAX_STEPS, changeable=True,
+        -1, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80. "
+        "With several looks it is their total.", -1, MAX_STEPS, changeable=True,
     )  # fmt: skip
     rank: int = setting(8, "How much a look can hold, as a LoRA's rank (dim).", 1, MAX_RANK)
     bases: int = setting(
@@ -94,10 +94,17 @@ class Settings:
     save_every: int = setting(
         250, "Steps between saves, held-out losses and samples.", 1, MAX_STEPS, changeable=True
     )
-    samples: int = setting(1, "Sample pictures at each save.", 0, 16, changeable=True)
-    sample_prompt: str = setting(
-        "", "Prompt of the samples. Empty takes the dataset's captions.", changeable=True
+    samples: int = setting(
+        1,
+        "Sample pictures at each save: at least one for each prompt or look. 0 draws none.",
+        0,
+        16,
+        changeable=True,
     )
+    sample_prompt: str = setting(
+        "", "Prompts of the samples, one on each line. Empty takes the dataset's captions.",
+        changeable=True,
+    )  # fmt: skip
 
     optimizer: str = setting(
         "muon", "muon needs fewer steps. adamw is what most LoRA trainers use.", "muon", "adamw"
