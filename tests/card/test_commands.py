@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from sba_core.cli.main import build_parser, main
 from sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
-from sba_core.file_format import load_adapter
+from sba_core.file_format import load_adapter, save_adapter
 from sba_core.integrations.diffusers import attach
 from sba_core.integrations.diffusers_unet import unet_linears, z_width
 from tests.adapters import assert_same_effect, random_adapter, sizes_of
@@ -33,31 +34,34 @@ def sba(capsys):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a Diffusers `model`, and `data` to train on."""
+    """Holds `data` to train on, a Diffusers `model`, and an adapter for that, `tiny`."""
     folder = tmp_path_factory.mktemp("commands")
-    tiny_pipeline(folder).save_pretrained(folder / "model")
     pictures(folder / "data", count=1)
+    pipeline = tiny_pipeline(folder)
+    pipeline.save_pretrained(folder / "model")
+    sizes = sizes_of(unet_linears(pipeline.unet))
+    adapter = random_adapter(sizes, z_width(pipeline.unet), size=0.5, activation="none")
+    save_adapter(adapter, folder / "tiny.safetensors")
     return folder
 
 
-def test_train_resume_and_evaluate(sba, folder, replays, caplog):
+def test_train_resume_and_evaluate(sba, folder, replays, caplog, monkeypatch):
     adapter = folder / "trained.safetensors"
-    shared = "--model", folder / "model", "--data", folder / "data", "--cache", folder / "cache"
-    training = "--output", adapter, "--rank", 2, "--lr", 0.02, "--resume"
-    sba("train", *shared, *training, "--steps", 2, "--samples", 0, "--precision", "fp16")
-    sba("train", *shared, *training, "--steps", 4, "--samples", 0, "--precision", "bf16")
+    shared = "--model", "demo", "--data", folder / "data", "--cache", folder, "--resolution", 64
+    training = "--output", adapter, "--rank", 2, "--samples", 0, "--resume"
+    sba("train", *shared, *training, "--steps", 1, "--precision", "bf16")
+    sba("train", *shared, *training, "--steps", 3, "--precision", "fp16")
     assert replays and "without CUDA graphs" not in caplog.text
-    assert load_adapter(adapter).metadata["ss_steps"] == "4"
+    assert load_adapter(adapter).metadata["ss_steps"] == "3"
 
-    loss = json.loads(sba("evaluate", *shared, "--json", "--adapter", adapter))["loss"]
-    assert 0.5 < loss < 2  # A random model guesses none of the noise, whose variance is 1.
+    monkeypatch.setattr("sba_core.training.evaluation.DRAWS", 2)
+    assert 0 < json.loads(sba("evaluate", *shared, "--json", "--adapter", adapter))["loss"] < 1
 
 
 def test_a_pipeline_on_the_card_gives_the_cpus_picture(folder):
     pipeline = tiny_pipeline(folder)
     base = latents_of(pipeline)
-    sizes = sizes_of(unet_linears(pipeline.unet))
-    attach(pipeline, random_adapter(sizes, z_width(pipeline.unet), size=0.5))
+    attach(pipeline, folder / "tiny.safetensors")
     expected = latents_of(pipeline)
     actual = latents_of(pipeline.to("cuda", torch.float16))
     assert actual.is_cuda
@@ -66,18 +70,29 @@ def test_a_pipeline_on_the_card_gives_the_cpus_picture(folder):
 
 def test_sample(sba, folder):
     grid = folder / "grid.png"
-    subject = "--adapter", ADAPTER_FOLDER / "demo_styles.safetensors", "--prompt", "a star, neon"
-    sba("sample", "--model", "demo", *subject, "--output", grid, "--steps", 1, "--resolution", 64)
+    files = "--model", folder / "model", "--adapter", folder / "tiny.safetensors", "--output", grid
+    sba("sample", *files, "--prompt", "a star", "--steps", 1, "--precision", "fp16")
     assert np.asarray(Image.open(grid)).std() > 5
+
+
+def test_export(sba, folder, monkeypatch):
+    monkeypatch.setattr("sba_core.cli.export.STEPS", 1)
+    monkeypatch.setattr("sba_core.lora.fitting.ROUNDS", 2)
+    lora = folder / "lora.safetensors"
+    files = "--model", "demo", "--adapter", ADAPTER_FOLDER / "demo_styles.safetensors"
+    sba("export", *files, "--output", lora, "--prompt", "ink", "--resolution", 64, "--cfg", 1)
+    assert all(tensor.isfinite().all() for tensor in load_file(lora).values())
 
 
 def test_the_commands_that_need_no_model(sba, folder):
     mix = folder / "mix.safetensors"
+    both = folder / "both.safetensors"
     assert "000.png" in sba("dataset", folder / "data")
     sba("import-lora", *sorted(LORA_FOLDER.iterdir()), "--output", mix)
-    assert "sba_demo_ink" in sba("info", mix)
+    sba("combine", mix, ADAPTER_FOLDER / "demo_styles.safetensors", "--output", both)
+    assert "sba_demo_ink" in sba("info", both)
 
 
-def test_the_tests_above_ran_every_command(card):
+def test_the_tests_above_ran_every_command():
     (commands,) = [action.choices for action in build_parser()._actions if action.choices]
     assert set(commands) - ran == set()

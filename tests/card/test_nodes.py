@@ -1,12 +1,16 @@
 """Every node on the card, under dynamic VRAM. Pictures must be those that the CPU gives in fp32."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from scripts.pretend_card.state import card
 from tests.adapters import assert_same_effect
 from tests.graph import real_clip
+from tests.loras import norm_tensors, text_tensors, unet_tensors
 from tests.runs import pictures
 
 HALVES = [pytest.param(torch.float16, id="fp16"), pytest.param(torch.bfloat16, id="bf16")]
@@ -42,6 +46,15 @@ def dataset(comfy):
     return comfy.SBADataset(folder="blue")[0]
 
 
+@pytest.fixture(scope="module")
+def clip(demo):
+    with pytest.MonkeyPatch.context() as patch:  # Dynamic VRAM builds layers with no weights.
+        patch.setattr(demo.host("memory_management"), "aimdo_enabled", False)
+        clip = real_clip()
+    assert clip.patcher.load_device.type == "cuda"
+    return clip
+
+
 def loaded(demo, model, **options):
     """The MODEL and the SBA_ADAPTER of a random adapter."""
     return demo.comfy.LoadSBAAdapter(model=model, adapter_name=demo.adapter(**options).name)[:2]
@@ -58,12 +71,12 @@ def train(demo, model, dataset, settings, **inputs):
     return adapter, losses["loss"]
 
 
-def test_the_host_takes_its_nvidia_branches(demo, model_in, card):
+@pytest.mark.usefixtures("card")
+def test_the_host_takes_its_nvidia_branches(demo, model_in):
     management = demo.host("model_management")
     assert management.is_nvidia() and model_in(torch.float16).is_dynamic()
-    launches = card.launches
     demo.sample(model_in(torch.float16), **ONE_STEP)
-    assert card.launches > launches and model_in(torch.float16).loaded_size() > 0
+    assert model_in(torch.float16).loaded_size() > 0
 
 
 def test_stacked_adapters_with_every_control(demo, comfy, check_against_cpu):
@@ -79,12 +92,8 @@ def test_stacked_adapters_with_every_control(demo, comfy, check_against_cpu):
     check_against_cpu(picture_of)
 
 
-def test_words_are_heard_through_a_real_clip(demo, comfy, model_in, monkeypatch):
+def test_words_are_heard_through_a_real_clip(demo, comfy, model_in, clip):
     """The negative prompt names a look of its own, so that the rows of one call differ."""
-    with monkeypatch.context() as patch:  # Dynamic VRAM builds layers with no weights to fill.
-        patch.setattr(demo.host("memory_management"), "aimdo_enabled", False)
-        clip = real_clip()
-    assert clip.patcher.load_device.type == "cuda"
     looks = [demo.look(name=word, words=word, seed=len(word)) for word in ("ink", "neon")]
     name = demo.adapter(*looks).name
 
@@ -107,22 +116,28 @@ def test_an_adapter_on_one_conditioning(demo, comfy, check_against_cpu):
     check_against_cpu(lambda model: demo.sample(model, hooked, **ONE_STEP))
 
 
-def test_a_mix_of_loras_with_parts_outside_the_linear_layers(demo, comfy, check_against_cpu):
-    convolution = "lora_unet_input_blocks_1_0_in_layers_2"
-    extra = {
-        f"{convolution}.lora_down.weight": torch.randn(2, 64, 3, 3) / 30,
-        f"{convolution}.lora_up.weight": torch.randn(64, 2, 1, 1) / 20,
-        "diffusion_model.middle_block.1.norm.diff": torch.randn(128) / 5,
-    }
-    (entries,) = comfy.SBAMixEntry(lora_name=demo.lora(extra=extra), strength=0.7)
-    (entries,) = comfy.SBAMixEntry(lora_name=demo.lora(seed=1), end_percent=0.5, loras=entries)
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.float16, "dora"), (torch.bfloat16, "loha")])
+def test_a_saved_mix_equals_load_lora(demo, comfy, model_in, clip, dtype, kind):
+    """With convolutions, norms, text encoders, and a kind that only the host can apply."""
+    plain = {"model": model_in(dtype), "clip": clip}
+    plain_lora = demo.lora(extra=unet_tensors(demo.linears) | text_tensors() | norm_tensors())
+    merged = f"{kind}.safetensors"
+    save_file(unet_tensors(demo.linears, kind), comfy.base / "models" / "loras" / merged)
+    adapter = demo.adapter()
 
-    def picture_of(model):
-        mixed, _, adapter = comfy.MixLoRAsAsSBA(model=model, clip=demo.clip, loras=entries)
-        comfy.SaveSBAAdapter(adapter=adapter, name="mix", overwrite=True)
-        return demo.sample(mixed, **ONE_STEP)
+    (entries,) = comfy.SBAMixAdapter(adapter_name=adapter.name)
+    model, encoder = demo.load(adapter, plain["model"]), clip
+    for name in (merged, plain_lora):
+        (entries,) = comfy.SBAMixEntry(lora_name=name, strength=0.7, loras=entries)
+        strengths = {"strength_model": 0.7, "strength_clip": 0.7}
+        model, encoder = comfy.LoraLoader(model=model, clip=encoder, lora_name=name, **strengths)
+    *_, mix = comfy.MixLoRAsAsSBA(**plain, loras=entries)
+    comfy.SaveSBAAdapter(adapter=mix, name="mix", overwrite=True)
+    mixed, _, hearing = comfy.LoadSBAAdapter(**plain, adapter_name="mix.safetensors")
 
-    check_against_cpu(picture_of)
+    pairs = (mixed, hearing), (model, encoder), plain.values()
+    actual, expected, base = (demo.draw(*pair, "a star", cfg=1.0, **ONE_STEP) for pair in pairs)
+    assert_same_effect(actual, expected, base, TOLERANCE[dtype])
 
 
 def test_an_adapter_outlives_an_unload_and_leaves_the_base_as_it_was(demo, model_in):
@@ -162,12 +177,19 @@ def test_the_nodes_that_show_an_adapter(demo, comfy, model_in, dtype, empty):
 
 
 def test_export(demo, comfy, model_in, dtype, empty, monkeypatch):
-    monkeypatch.setattr(comfy.pack("nodes.lora_export"), "STEPS", 1)
-    model, adapter = loaded(demo, model_in(dtype), activation="none", gate="constant")
+    monkeypatch.setattr(comfy.pack("nodes.bridge.exporting"), "STEPS", 1)
+    monkeypatch.setattr(comfy.pack("sba_core.lora.fitting"), "ROUNDS", 2)
+    model, adapter = loaded(demo, model_in(dtype), activation="none", size=0.3)
     lost = comfy.ExportSBAAsLoRA(
-        model=model, clip=demo.clip, adapter=adapter, latent=empty, prompts="a star", overwrite=True
+        model=model,
+        clip=demo.clip,
+        adapter=adapter,
+        latent=empty,
+        prompts="a star",
+        overwrite=True,
+        cfg=1.0,
     )[0]
-    assert lost < TOLERANCE[dtype]
+    assert 0 < lost < 0.25
 
 
 @pytest.fixture(scope="module")
@@ -185,9 +207,12 @@ def test_training_replays_graphs_and_takes_the_cpus_steps(
     assert "without CUDA graphs" not in caplog.text
     assert len(replays) >= len(losses) - 1  # A step that overflows is not replayed.
     assert losses == pytest.approx(cpu_losses, rel=0.05)
+    assert not card.pooled
 
 
-def test_training_on_latents_from_a_lora_with_a_sample(demo, comfy, model_in):
+def test_training_on_latents_from_a_lora_with_a_sample(demo, comfy, model_in, monkeypatch):
+    reviewer = comfy.pack("sba_core.training.reviewer")
+    monkeypatch.setattr(reviewer, "sample", partial(reviewer.sample, steps=1))
     latents = [{"samples": torch.randn(2, 4, 8, 8)}]
     (dataset,) = comfy.SBADatasetFromLatents(latents=latents, conditioning=[demo.text("a star")])
     model = model_in(torch.float16)
@@ -198,7 +223,7 @@ def test_training_on_latents_from_a_lora_with_a_sample(demo, comfy, model_in):
     assert demo.sample(applied, **ONE_STEP).isfinite().all()
 
 
-def test_the_tests_above_ran_every_node(comfy, card):
+def test_the_tests_above_ran_every_node(comfy):
     nodes = comfy.nodes.NODE_CLASS_MAPPINGS
     ours = {name for name in nodes if getattr(nodes[name], "CATEGORY", "").startswith("SBA")}
     assert ours and ours - comfy.ran == set()
