@@ -20,6 +20,8 @@ from pathlib import Path
 from PIL import Image
 from skimage import data
 
+from sba_core.data.dataset import read_dataset
+from sba_core.report.dataset_report import thumbnail_sheet
 from scripts.in_process import Comfy
 
 from .measuring import hardware, print_table
@@ -67,16 +69,22 @@ def node_seconds(comfy: Comfy, folder: str, resolution: int) -> float:
     return time.process_time() - began
 
 
+def thumbnail_seconds(comfy: Comfy, case: str) -> str:
+    dataset = read_dataset(comfy.base / "input" / f"few {case}")
+    began = time.process_time()
+    thumbnail_sheet(dataset)
+    return f"{time.process_time() - began:.1f}"
+
+
 def waits(seconds: Callable[[str], float], case: str) -> list[str]:
-    """The first run, start-up, and what a cached run adds to it, with its range over the rounds."""
-    first = seconds(case)
+    """Start-up, and what a cached run adds to it, with its range over the rounds."""
     seconds(f"few {case}")
     start_ups, added = [], []
     for _ in range(ROUNDS):
         start_ups.append(seconds(f"few {case}"))
         added.append(seconds(case) - start_ups[-1])
     spread = f"{statistics.median(added):.1f} ({min(added):.1f} to {max(added):.1f})"
-    return [f"{first:.0f}", f"{statistics.median(start_ups):.1f}", spread]
+    return [f"{statistics.median(start_ups):.1f}", spread]
 
 
 def rows(comfy: Comfy, cases: list[str]) -> Iterator[list[str]]:
@@ -84,9 +92,12 @@ def rows(comfy: Comfy, cases: list[str]) -> Iterator[list[str]]:
         count, size, resolution = CASES[case]
         write_folder(comfy.base / "input" / case, count, size)
         write_folder(comfy.base / "input" / f"few {case}", FEW, size)
+        label = f"{count:,} of {size[0]} × {size[1]}"
+        yield [label, "command, first run", "", f"{command_seconds(comfy, case, resolution):.0f}"]
         for name, seconds in (("command", command_seconds), ("nodes", node_seconds)):
             figures = waits(partial(seconds, comfy, resolution=resolution), case)
-            yield [f"{count:,} of {size[0]} × {size[1]}", name, *figures]
+            yield [label, f"{name}, cached", *figures]
+        yield [label, "thumbnails, part of the start-up", thumbnail_seconds(comfy, case), ""]
 
 
 def listing_ms(comfy: Comfy) -> list[float]:
@@ -109,7 +120,7 @@ def main() -> None:
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         comfy = Comfy(Path(scratch))
-        header = ["Pictures", "Through", "First run s", "Start-up s", "A cached run adds s"]
+        header = ["Pictures", "Through", "Start-up s", "Added s (first run: in all)"]
         print_table(header, rows(comfy, cases))
         first, again = listing_ms(comfy)
     print(f"\nListing {INPUT_FOLDERS:,} input folders: {first:.0f} ms, then {again:.0f} ms.")
