@@ -73,8 +73,9 @@ def start(base: Path) -> None:
 
     (base / "input").mkdir(parents=True, exist_ok=True)
     extras = [host / "comfy_extras" / f"nodes_{name}.py" for name in EXTRAS]
-    for path in (*extras, ROOT):
-        if path.exists() and not asyncio.run(nodes.load_custom_node(str(path))):
+    present = [path for path in extras if path.exists()]  # An older ComfyUI lacks some.
+    for path in (*present, ROOT):
+        if not asyncio.run(nodes.load_custom_node(str(path))):
             raise ImportError(f"ComfyUI could not load {path}.")
 
 

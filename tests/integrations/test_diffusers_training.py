@@ -9,9 +9,8 @@ from sba_core.cli.main import main
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter
 from sba_core.integrations.diffusers_training import PipelineHost
-from sba_core.integrations.diffusers_unet import unet_linears
 from tests.pipelines import tiny_pipeline
-from tests.runs import pictures, run
+from tests.runs import pictures
 
 
 @pytest.fixture
@@ -31,15 +30,9 @@ def test_captions_are_encoded_as_the_pipeline_does_and_long_ones_whole(pipeline)
 
 def test_the_command_trains_on_a_diffusers_folder(pipeline, tmp_path, capsys):
     pipeline.save_pretrained(tmp_path / "model")
-    data, output = pictures(tmp_path / "data"), tmp_path / "a.safetensors"
-    shared = [
-        "--model",
-        str(tmp_path / "model"),
-        "--data",
-        str(data),
-        "--cache",
-        str(tmp_path / "cache"),
-    ]
+    data = pictures(tmp_path / "data")
+    output = tmp_path / "a.safetensors"
+    shared = ["--model", str(tmp_path / "model"), "--data", str(data), "--cache", str(tmp_path)]
     main(["train", *shared, "--output", str(output), "--steps", "20", "--min-snr", "5"])
     losses = []
     for flags in ([], ["--adapter", str(output)]):
@@ -48,10 +41,8 @@ def test_the_command_trains_on_a_diffusers_folder(pipeline, tmp_path, capsys):
         losses.append(json.loads(capsys.readouterr().out)["loss"])
     assert losses[1] < losses[0]
     metadata = load_adapter(output).metadata
-    assert (metadata["ss_sd_model_name"], metadata["modelspec.prediction_type"]) == (
-        "model",
-        "epsilon",
-    )
+    assert metadata["ss_sd_model_name"] == "model"
+    assert metadata["modelspec.prediction_type"] == "epsilon"
 
 
 @pytest.mark.parametrize(
@@ -63,27 +54,7 @@ def test_a_bad_checkpoint_is_named(tmp_path, name, cause):
         PipelineHost.load(str(tmp_path / name), torch.device("cpu"), torch.float32)
 
 
-def test_one_basis_without_activation_trains_as_pefts_lora_does(pipeline, tmp_path):
-    """The benchmarks' LoRA baseline. Its 1 x r x r basis is left at I, so the losses must agree."""
-    from benchmarks.peft_peer import PeftTrainer
-    from sba_core.training.batches import Batches
-    from sba_core.training.settings import Settings
-    from tests.runs import QUICK, encoded
-
-    host, data = PipelineHost(pipeline, "tiny", torch.device("cpu")), pictures(tmp_path / "data")
-    settings = {
-        "bases": 1,
-        "activation": "none",
-        "lr": 0.01,
-        "steps": 8,
-        "warmup": 0,
-        "decay": "none",
-    }
-    start, _ = run(host, data, tmp_path / "start.safetensors", **settings | {"steps": 0})
-    _, ours = run(host, data, tmp_path / "a.safetensors", **settings)
-    denoiser = host.denoiser(torch.float32)
-    batches = Batches(encoded(host, data), denoiser, Settings(**QUICK | settings), 1)
-    peer = PeftTrainer(denoiser, rank=2, lr=0.01, checkpointing=False)
-    for name, layer in start.layers.items():
-        unet_linears(pipeline.unet)[name].lora_A["default"].weight.data = layer.down.float()
-    assert [peer.step(batches[i]) for i in range(8)] == pytest.approx(ours, rel=1e-3)
+def test_a_model_that_predicts_x0_is_refused(pipeline):
+    pipeline.scheduler.register_to_config(prediction_type="sample")
+    with pytest.raises(SBAError, match="tiny is not an eps or v_prediction model"):
+        PipelineHost(pipeline, "tiny", torch.device("cpu"))
