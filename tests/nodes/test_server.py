@@ -22,11 +22,11 @@ MARGIN = 7  # around each picture of a sheet
 
 
 def small_prompt(template, server, **changes):
-    """A template at the least size. Each change goes to every node that has that input."""
+    """A template at the least size. Each change goes to every node that has that widget."""
     prompt = as_prompt(templates.on_demo_model(template), server)
     for node in prompt.values():
         for name, value in (SMALL | changes).items():
-            if name in node["inputs"]:
+            if not isinstance(node["inputs"].get(name, []), list):  # A wire is a list.
                 node["inputs"][name] = value
     return prompt
 
