@@ -112,11 +112,13 @@ class TrainSBAAdapter(io.ComfyNode):
         cls, name: str | None, start_from: str | None = NONE, **_: Any
     ) -> object:
         """Changes when anything but this node changes the output, or the file to start from."""
+        if name is None:  # It is linked, and so not known yet.
+            return folders.all_outside_changes()
         try:
-            output = folders.output_path("sba", name or "")
+            output = folders.output_path("sba", name)
             start = output if start_from in (None, NONE) else _start_path(str(start_from))
         except SBAError:
-            return None  # A linked name is not known yet, and a bad one is for `execute` to refuse.
+            return None  # It is for `execute` to refuse.
         return folders.outside_changes(output), start != output and str(folders.stamp(start))
 
     @classmethod

@@ -102,6 +102,10 @@ def outside_changes(path: Path) -> int:
     return _watched[path][1]
 
 
+def all_outside_changes() -> int:
+    return sum(map(outside_changes, list(_watched)))
+
+
 def note_own_change(path: Path) -> None:
     _, changes = _watched.get(path, (None, 0))
     _watched[path] = _stamp_if_any(path), changes

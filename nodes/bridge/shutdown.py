@@ -14,12 +14,11 @@ PATIENCE = 10  # seconds, for the server's loop
 
 
 @contextmanager
-def saving_before_exit() -> Iterator[StopSignals]:
+def saving_before_exit(signals: StopSignals) -> Iterator[None]:
     """Meanwhile a signal to quit is only noted. Afterwards the host's own handler gets it.
 
     Nodes run on a thread that dies with the process, and only the main thread can set handlers.
     """
-    signals = StopSignals()
 
     def hand_back() -> None:
         signals.release()
@@ -28,7 +27,7 @@ def saving_before_exit() -> Iterator[StopSignals]:
 
     _in_server_loop(signals.catch)
     try:
-        yield signals
+        yield
     finally:
         _in_server_loop(hand_back)
 

@@ -13,6 +13,7 @@ import comfy.utils
 from PIL import Image
 
 from ...sba_core.training.job import Report
+from ...sba_core.training.signals import StopSignals
 from . import results
 from .shutdown import saving_before_exit
 
@@ -38,6 +39,7 @@ class TrainingView(logging.Handler):
         self._verdict = ""
         self._first_step: tuple[int, float] | None = None  # its number, and when it ended
         self._shown_at = 0.0
+        self._signals = StopSignals()
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -45,7 +47,7 @@ class TrainingView(logging.Handler):
         logger = logging.getLogger("sba")
         logger.addHandler(self)
         try:
-            with saving_before_exit() as self._signals:
+            with saving_before_exit(self._signals):
                 self.show()
                 yield
         finally:

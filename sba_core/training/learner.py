@@ -10,6 +10,7 @@ from torch import Tensor
 from ..adapter import Look
 from ..errors import SBAError
 from ..gates.study import Movement, movement
+from .job import log
 from .plan import Goal
 from .publishing import published_look
 from .trainer import Trainer
@@ -37,6 +38,9 @@ class Learner:
         self.length = trainer.settings.steps
         self.grid = trainer.grid
         self.size = trainer.parameters.values.nbytes
+        self.divergence: str | None = None  # a warning, while it does much worse than at its start
+        if self.losses:
+            self.check_divergence()
 
     def trainer(self) -> Trainer:
         """Its trainer, which is made anew if it was parked."""
@@ -78,6 +82,13 @@ class Learner:
 
     def movement(self) -> Movement:
         return movement(self.look().gate, self.grid)
+
+    def check_divergence(self) -> None:
+        """Warns once when it diverges. It may yet recover."""
+        warning = self.trainer().divergence()
+        if warning and not self.divergence:
+            log.warning("%s: %s", self.goal.name, warning)
+        self.divergence = warning
 
     def is_sound(self) -> bool:
         """False if its steps were mostly skipped, or its weights no longer give a finite loss."""

@@ -21,28 +21,29 @@ MAX_TAGS = 1000
 def published_look(trainer: Trainer, goal: Goal) -> Look:
     """The trainer's look under its name and words, with how it was trained."""
     look = trainer.look()
-    taken_as_it_was = trainer.parameters.start is goal.origin or (goal.origin and goal.origin.gated)
-    if not taken_as_it_was:  # Otherwise its sliders keep their places.
+    origin = goal.origin
+    goes_on = origin is not None and origin.gate.weight is not None  # as a LoRA's has none
+    if not goes_on:  # Otherwise its sliders keep their places.
         look = _with_named_bases(look, trainer)
-
-    layers = {}
-    for name, layer in look.layers.items():
-        dtypes = [torch.float16] * len(layer)
-        if goal.origin:  # Step 0 must be exactly where the run started.
-            dtypes = [
-                t.dtype if taken_as_it_was else torch.float32 for t in goal.origin.layers[name]
-            ]
-        layers[name] = Layer(*map(_stored_as, layer, dtypes))
+    # Step 0 must be exactly where the run started, so only what came in fp16 is rounded to it.
+    if origin is None or (goes_on and _is_half(origin)):
+        look = _in_half(look)
 
     used = asdict(trainer.settings) | {"lr": trainer.lr, "bases": look.num_bases}
     del used["sample_prompt"]
     about = {keys.TRAINING: json.dumps(used)} | summary(look.gate, trainer.grid)
-    return replace(look, layers=layers, name=goal.name, words=goal.words, metadata=about)
+    return replace(look, name=goal.name, words=goal.words, metadata=about)
 
 
-def _stored_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """bf16 becomes fp32, as its eight bits would round a short run's training away."""
-    return tensor.half() if dtype == torch.float16 else tensor
+def _is_half(look: Look) -> bool:
+    return all(tensor.dtype == torch.float16 for layer in look.layers.values() for tensor in layer)
+
+
+def _in_half(look: Look) -> Look:
+    layers = {}
+    for name, (down, up, bases) in look.layers.items():
+        layers[name] = Layer(down.half(), up.half(), bases.half())
+    return replace(look, layers=layers)
 
 
 def _with_named_bases(look: Look, trainer: Trainer) -> Look:

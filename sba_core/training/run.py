@@ -91,7 +91,6 @@ class _Run:
         self.losses = prepared.state.losses
         self.total = sum(max(one.length, len(one.losses)) for one in self.learners)
         self.saver = Saver(job, len(self.losses))
-        self.divergences: dict[str, str] = {}  # by the look's name
 
     def finish(self) -> tuple[Adapter, list[float]]:
         if self.job.writes and len(self.losses) < self.total:
@@ -99,11 +98,7 @@ class _Run:
         self._announce()
         try:
             self._train()
-            adapter = self._adapter()
-            if self.job.writes:
-                self.saver.finish(
-                    adapter, self._state(), next(iter(self.divergences.values()), None)
-                )
+            adapter = self._save_as_finished()
         except BaseException:
             self._save_as_stopped()
             raise
@@ -121,6 +116,8 @@ class _Run:
             log.info(
                 '"%s" is in every caption, but only folders\' names call looks.', self.job.trigger
             )
+        if len(self.losses) < self.total and self.saver.is_held(self.prepared.state):
+            log.info("%s stays as it is until this run has finished.", self.job.output.name)
         if 0 < len(self.losses) < self.total:
             log.info("Resuming from step %s.", len(self.losses))
         elif self.losses:
@@ -150,14 +147,7 @@ class _Run:
             if len(trainer.losses) == learner.length:
                 trainer.check_finite()
             self.observer.stepped(self.losses, self.total)
-
-        name, warning = learner.goal.name, trainer.divergence()
-        if warning is None:
-            self.divergences.pop(name, None)
-            return
-        if name not in self.divergences:
-            log.warning("%s: %s", name, warning)
-        self.divergences[name] = warning
+        learner.check_divergence()
 
     def _save_on_the_way(self) -> None:
         if not self.job.writes:
@@ -170,6 +160,13 @@ class _Run:
                 "The save of step %s failed; the next will try again. %s", len(self.losses), error
             )
         self._report(adapter)
+
+    def _save_as_finished(self) -> Adapter:
+        adapter = self._adapter()
+        warnings = [learner.divergence for learner in self.learners if learner.divergence]
+        if self.job.writes:
+            self.saver.finish(adapter, self._state(), warnings[0] if warnings else None)
+        return adapter
 
     def _save_as_stopped(self) -> None:
         """Saves what is worth saving, and says truly how things stand."""

@@ -95,11 +95,11 @@ def test_overwrite_leaves_the_finished_file_until_the_end_and_then_keeps_it(host
 
 def test_overwrite_starts_again_where_it_cannot_go_on(host, data, output, caplog):
     stop_at(2, host, data, output)
-    for settings, cause in (({"rank": 1}, "rank was 2 and is now 1"), ({"rank": 1}, None)):
+    for _ in ("stopped with another rank", "finished"):
         watcher = Watcher()
-        run(host, data, output, "overwrite", watcher, steps=1, **settings)
+        run(host, data, output, "overwrite", watcher, steps=1, rank=1)
         assert watcher.steps == [1]
-        assert not cause or f"Starting again from step 0, as {cause}." in caplog.text
+    assert "Starting again from step 0, as rank was 2 and is now 1." in caplog.text
 
 
 def test_training_a_finished_run_further_keeps_the_finished_file(host, data, output):
@@ -115,6 +115,7 @@ def test_a_diverged_run_warns_and_replaces_no_finished_file(host, data, output, 
     run(host, data, output, steps=3, lr=1)
     assert "Training has diverged" in caplog.text
     finished = output.read_bytes()
+    stop_at(3, host, data, output, "overwrite", steps=3, lr=0.9)  # with nothing left but to finish
     with pytest.raises(SBAError, match="diverged.*stays as it was"):
         run(host, data, output, "overwrite", steps=3, lr=0.9)
     assert output.read_bytes() == finished
