@@ -24,7 +24,9 @@ class Goal:
 
     def describe(self) -> str:
         """Such as `ink, a new look, called by "ink"`."""
-        start = "a new look" if self.origin is None else f"going on from {self.origin.name}"
+        start = "a new look"
+        if self.origin:
+            start = "going on" if self.place is not None else f"starting as {self.origin.name}"
         words = " or ".join(f'"{phrase}"' for phrase in phrases(self.words))
         return f"{self.name}, {start}, " + (f"called by {words}" if words else "always on")
 

@@ -15,7 +15,7 @@ class CantResume(SBAError):
     """The state under the output's name is another run's, or is damaged."""
 
     def __init__(self, job: Job, *causes: str, damaged: bool = False) -> None:
-        self.cause = ", and ".join(causes)
+        self.cause = "; ".join(causes)
         undo = "" if damaged else "Put that back to go on. "
         keep = (
             f", and set {job.spell('start_from')} to {job.output.name} to keep what it has learnt"
