@@ -30,12 +30,15 @@ ROUNDS = 1 if REHEARSAL else 7
 MIX_RANKS = (2,) if REHEARSAL else (16, 64, 128)
 COLD_KERNELS = """
 import time, torch
+from sba_core.sampling.factors import Factors
+from sba_core.sampling.fused import kernel_for
+ones = lambda *shape: torch.ones(shape, device="cuda", dtype=torch.float16) / 64
+ones(1)
 began = time.perf_counter()
-from sba_core.sampling.kernel import triton_update
-ones = lambda *shape: torch.ones(shape, device="cuda", dtype=torch.float16)
-for i, o in ((640, 640), (1280, 1280), (2048, 640), (2048, 1280)):
-    weights = ones(1, 8, i), ones(1, 2, 8, 8), ones(1, 8, o)
-    triton_update(ones(2, 77, i), [ones(2, 77, o)], *weights, "silu")
+for d_in, d_out in ((640, 640), (1280, 1280), (2048, 640), (2048, 1280)):
+    factors = Factors(ones(1, 8, d_in), ones(1, 8, d_out), None, None, "silu")
+    if kernel := kernel_for(factors):
+        kernel.add(ones(2, 77, d_in), [ones(2, 77, d_out)], factors)
 print(time.perf_counter() - began)
 """
 
