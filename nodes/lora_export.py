@@ -11,6 +11,7 @@ from ..sba_core.adapter import Adapter
 from ..sba_core.controls import Controls
 from ..sba_core.errors import SBAError, printable
 from ..sba_core.lora.export import MAX_CFG, export, plan
+from ..sba_core.lora.mixing import remainder_notes
 from ..sba_core.training.host import SDXL_GUIDANCE
 from .bridge import exporting, folders, inputs, results, sdxl
 from .bridge.applied import Applied
@@ -93,7 +94,9 @@ class ExportSBAAsLoRA(io.ComfyNode):
         sampler = exporting.sampler(taken_off(model, adapter), clip, latent, negative, cfg)
         outcome = export(planned, sampler)
         exporting.remember(name, planned.files)
-        return io.NodeOutput(outcome.lost, ui=results.text(outcome.lines))
+        return io.NodeOutput(
+            outcome.lost, ui=results.text(outcome.lines + remainder_notes(adapter))
+        )
 
 
 def _settings_of(model: Any, adapter: Adapter) -> Applied:

@@ -14,6 +14,7 @@ from ...sba_core.lora.host_parts import (
     text_strengths,
     unet_strengths,
 )
+from ...sba_core.lora.mixing import remainder_notes
 from . import host_parts, results, text_parts
 from .applied import Applied
 from .hearing import ear_of, hearing
@@ -26,7 +27,8 @@ def put_on(model: Any, clip: Any, applied: Applied, notes: Sequence[str] = ()) -
     What is left out is said on the running node and in the log, after the caller's `notes`.
     """
     adapter = applied.adapter
-    notes = [*notes, *schedule_notes(applied.controls.terms(adapter), applied.window)]
+    notes = [*notes, *remainder_notes(adapter)]
+    notes += schedule_notes(applied.controls.terms(adapter), applied.window)
     clip = hearing(clip)
     applied = replace(applied, ear=ear_of(clip) or applied.ear)
     replaced = [other for other in settings_on(model, adapter) if other.provisional]
@@ -55,7 +57,8 @@ def taken_off(model: Any, adapter: Adapter) -> Any:
 
 def hooks_for(applied: Applied) -> Any:
     """HOOKS with the adapter. They can carry no host part."""
-    notes = _text_left_out(applied, "A hook has no CLIP; Load SBA Adapter has.")
+    notes = remainder_notes(applied.adapter)
+    notes += _text_left_out(applied, "A hook has no CLIP; Load SBA Adapter has.")
     for term in applied.controls.terms(applied.adapter):
         if not unet_strengths(term):
             continue

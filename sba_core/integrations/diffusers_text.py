@@ -15,6 +15,7 @@ from ..controls import Controls, Term, UnknownWords
 from ..errors import SBAError, printable
 from ..formula import hidden
 from ..lora.host_parts import amount_of, sides_of, text_strengths
+from ..lora.mixing import remainder_notes
 from ..lora.names import layer_named
 from ..lora.parts import BIAS, as_layer, kinds_of
 from ..sampling.attach import Forward, swapped
@@ -34,6 +35,8 @@ def adapted_encoders(
 
 def report_left_out(adapter: Adapter, pipeline: Any) -> None:
     """Logs a warning for each look that can't act whole. `pipeline` may be a bare UNet."""
+    for note in remainder_notes(adapter):
+        logging.getLogger("sba").warning(printable(f"SBA: {note}"))
     linears = _text_linears(pipeline)
     for look in adapter.looks:
         sides = sides_of(look)

@@ -91,14 +91,14 @@ def adapter_source(
 ) -> Source:
     """A mix saved by release 0.1.0 kept its host part in files of its own, which are read in."""
     looks = adapter.looks
-    names = parse_json(adapter.metadata.get(keys.V1_REMAINDERS))
-    if isinstance(names, list) and names:
+    names = _remainder_names(adapter)
+    if names:
         remainders = []
-        for name in map(str, names[:MAX_LOOKS]):
+        for name in names:
             path = find(name)
             if path is None:
                 raise SBAError(
-                    f"{adapter.name} needs {some_of([name])}, which was saved with it. "
+                    f"{adapter.name} needs {name}, which was saved with it. "
                     "Put that file beside it or in models/loras."
                 )
             remainders.append(read_lora(path, resnets_per_level))
@@ -161,6 +161,19 @@ def order_notes(looks: Sequence[Look]) -> list[str]:
                 f"so the picture is that of Load LoRA with {look.name} first."
             )
     return notes
+
+
+def remainder_notes(adapter: Adapter) -> list[str]:
+    """On the files that a mix saved by release 0.1.0 needs beside it."""
+    notes = []
+    for name in _remainder_names(adapter):
+        notes.append(f"A part of {adapter.name} is in {name}. Load that as a LoRA, at strength 1.")
+    return notes
+
+
+def _remainder_names(adapter: Adapter) -> list[str]:
+    names = parse_json(adapter.metadata.get(keys.V1_REMAINDERS))
+    return [str(name)[:255] for name in names[:MAX_LOOKS]] if isinstance(names, list) else []
 
 
 def _strengthened(look: Look, strength: float) -> Look:

@@ -193,6 +193,16 @@ def test_what_a_merged_look_cannot_follow_is_said_before_sampling(mixer, demo, c
         comfy.CreateSBAHook(adapter_name="dora.safetensors")
 
 
+def test_a_merged_look_follows_its_words_beside_a_hook(mixer, demo, comfy):
+    (model, clip), _ = mixer.mix({"lora_name": mixer.whole("dora"), "prompt": "woodcut"})
+    (hooks,) = comfy.CreateSBAHook(adapter_name=demo.adapter().name)
+    hooked = demo.host("hooks").set_hooks_for_conditioning(demo.text(PROMPT, clip), hooks)
+    with_mix, without = (
+        demo.sample(m, hooked, demo.text("", clip), steps=1) for m in (model, demo.model)
+    )
+    assert with_mix.equal(without)
+
+
 def test_a_hand_over_equals_two_samplers_with_a_lora_each(mixer, demo, comfy):
     names = [mixer.file(unet_tensors(demo.linears)) for _ in range(2)]
     pair, _ = mixer.mix(
@@ -233,7 +243,7 @@ def test_an_adapters_looks_join_a_mix_with_their_words_at_the_entrys_strength(mi
     assert_same_effect(*pictures)
 
 
-def test_a_released_mix_joins_with_its_remainder_or_names_it(mixer, demo, comfy):
+def test_a_released_mix_joins_with_its_remainder_or_names_it(mixer, demo, comfy, caplog):
     remainder = "mix.locon.remainder.safetensors"
     (mixer.folder / remainder).unlink(missing_ok=True)
     shutil.copy(RELEASE / "adapters/mix.safetensors", comfy.base / "models/sba/old.safetensors")
@@ -243,6 +253,7 @@ def test_a_released_mix_joins_with_its_remainder_or_names_it(mixer, demo, comfy)
     pair, adapter = mixer.mix({"adapter_name": "old.safetensors"})
     model, clip = mixer.loaded(remainder)
     expected = mixer.draw((demo.load("old.safetensors", model), clip))
+    assert f"is in {remainder}" in caplog.text
     assert_same_effect(mixer.draw(pair), expected, mixer.draw())
     assert mixer.draw(mixer.applied(adapter, pair, strength=0)).equal(mixer.draw())
 
