@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -81,22 +82,26 @@ class ExportSBAAsLoRA(io.ComfyNode):
         lines = [line for line in prompts.splitlines() if line.strip()]
         planned = plan(adapter, controls, lines, folders.output_path("loras", name), seen.window)
 
-        in_the_way = [] if overwrite else exporting.namesakes(planned.files)
-        if in_the_way:  # An error would also stop the graph's sampler.
-            exporting.remember(name, in_the_way)
-            refusal = (
-                f"Not saved: a LoRA named {in_the_way[0].name} exists already. "
-                "Choose another name, or turn on overwrite."
-            )
-            logging.getLogger("sba").warning(printable(refusal))
-            return io.NodeOutput(ExecutionBlocker(None), ui=results.text([refusal]))
+        in_the_way = {} if overwrite else exporting.namesakes(planned.files)
+        free = {path: target for path, target in planned.files.items() if path not in in_the_way}
+        report = [_not_saved(path) for path in in_the_way]  # An error would stop the sampler too.
+        lost = ExecutionBlocker(None)
+        if free:
+            sampler = exporting.sampler(taken_off(model, adapter), clip, latent, negative, cfg)
+            outcome = export(replace(planned, files=free), sampler)
+            report += outcome.lines + remainder_notes(adapter)
+            lost = outcome.lost
+        exporting.remember(name, [*free, *in_the_way.values()])
+        return io.NodeOutput(lost, ui=results.text(report))
 
-        sampler = exporting.sampler(taken_off(model, adapter), clip, latent, negative, cfg)
-        outcome = export(planned, sampler)
-        exporting.remember(name, planned.files)
-        return io.NodeOutput(
-            outcome.lost, ui=results.text(outcome.lines + remainder_notes(adapter))
-        )
+
+def _not_saved(path: Path) -> str:
+    refusal = (
+        f"Not saved: a LoRA named {path.name} exists already. "
+        "Choose another name, or turn on overwrite."
+    )
+    logging.getLogger("sba").warning(printable(refusal))
+    return refusal
 
 
 def _settings_of(model: Any, adapter: Adapter) -> Applied:

@@ -45,13 +45,15 @@ def sampler(patcher: Any, clip: Any, latent: Any, negative: str, cfg: float) -> 
     return Sampler(linears_of(unet), dtype, cfg, sample)
 
 
-def namesakes(outputs: Iterable[Path]) -> list[Path]:
-    """The files that these would replace, or hide from Load LoRA in another LoRA folder."""
-    found = []
+def namesakes(outputs: Iterable[Path]) -> dict[Path, Path]:
+    """By output, a file that it would replace, or hide from Load LoRA in another LoRA folder."""
+    found = {}
     for output in outputs:
         name = output.relative_to(folders.output_folder("loras"))
-        found += [Path(folder, name) for folder in folder_paths.get_folder_paths("loras")]
-    return [path for path in found if path.exists()]
+        for folder in folder_paths.get_folder_paths("loras"):
+            if Path(folder, name).exists():
+                found[output] = Path(folder, name)
+    return found
 
 
 def remember(name: str, paths: Iterable[Path]) -> None:

@@ -128,10 +128,13 @@ def test_a_namesake_in_any_lora_folder_is_kept_and_the_run_goes_on(mixer, demo, 
     assert text.startswith("Not saved") and not (mixer.folder / "taken.safetensors").exists()
 
 
-def test_the_node_stays_cached_until_its_file_is_deleted(mixer, demo, comfy):
+def test_the_node_stays_cached_until_a_file_is_deleted_and_then_writes_it(mixer, demo, comfy):
     fingerprint = comfy.nodes.NODE_CLASS_MAPPINGS["ExportSBAAsLoRA"].fingerprint_inputs
-    before = fingerprint(name="cached")
-    export(mixer, *mixer.mix(demo.lora()), "cached")
+    before, lora = fingerprint(name="cached"), demo.lora()
+    mix = mixer.mix(lora, demo.lora())
+    export(mixer, *mix, "cached")
     assert fingerprint(name="cached") == before
-    (mixer.folder / "cached.safetensors").unlink()
+    (mixer.folder / f"cached.{lora}").unlink()
     assert fingerprint(name="cached") != before
+    export(mixer, *mix, "cached")
+    assert (mixer.folder / f"cached.{lora}").exists()
