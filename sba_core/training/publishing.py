@@ -23,11 +23,11 @@ def published_look(trainer: Trainer, goal: Goal) -> Look:
     look = trainer.look()
     origin = goal.origin
     goes_on = origin is not None and origin.gate.weight is not None  # as a LoRA's has none
-    if not goes_on:  # Otherwise its sliders keep their places.
-        look = _with_named_bases(look, trainer)
     # Step 0 must be exactly where the run started, so only what came in fp16 is rounded to it.
     if origin is None or (goes_on and _is_half(origin)):
         look = _in_half(look)
+    if not goes_on:  # Otherwise its sliders keep their places.
+        look = _with_named_bases(look, trainer)
 
     used = asdict(trainer.settings) | {"lr": trainer.lr, "bases": look.num_bases}
     del used["sample_prompt"]

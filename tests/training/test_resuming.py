@@ -10,6 +10,7 @@ import torch
 from sba_core.data.dataset import read_dataset
 from sba_core.errors import SBAError
 from sba_core.file_format import load_adapter
+from sba_core.lora.mixing import read_looks
 from sba_core.storage import read_tensors, write_tensors
 from sba_core.training.state import parse_state, state_path, write_state
 from tests.adapters import random_adapter
@@ -140,3 +141,15 @@ def test_a_0_1_0_run_keeps_its_default_length_and_is_checked_too(host, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         run(host, dataset, output, "resume", Watcher(stop_at=5), rank=1, steps=-1)
     assert load_adapter(output).metadata["ss_max_train_steps"] == "1000"
+
+
+def test_a_0_1_0_run_from_a_lora_goes_on_with_the_convolutions_that_it_merged(host, tmp_path):
+    tensors, metadata = read_tensors(RELEASE / "loras" / "plain.safetensors")
+    channels = host.unet.conv_out.in_channels
+    tensors["lora_unet_out_2.lora_down.weight"] = torch.randn(1, channels, 3, 3) / 30
+    tensors["lora_unet_out_2.lora_up.weight"] = torch.randn(4, 1, 1, 1) / 30
+    write_tensors(tmp_path / "locon.safetensors", tensors, metadata)
+    (lora,) = read_looks(tmp_path / "locon.safetensors").looks
+    output = released("lora", tmp_path)
+    adapter, losses = run(host, RELEASE / "data", output, "resume", None, lora, rank=1, steps=5)
+    assert len(losses) == 5 and adapter.looks[0].layers["out.2"].up.any()
