@@ -19,6 +19,8 @@ from ..sba_core.training.job import IfExists, Job, start_of
 from ..sba_core.training.run import train
 from ..sba_core.training.settings import Settings
 from .bridge import folders, inputs, pictures
+from .bridge.applied import Applied
+from .bridge.applying import put_on, taken_off
 from .bridge.hearing import hearing
 from .bridge.host_parts import merged_for_training
 from .bridge.sources import read_source
@@ -152,7 +154,15 @@ class TrainSBAAdapter(io.ComfyNode):
         if view.sheet:
             shown |= ui.PreviewImage(pictures.as_image([view.sheet])).as_dict()
         finite = list(filter(math.isfinite, losses))
-        return io.NodeOutput(adapter, {"loss": finite}, model, hearing(clip), ui=shown)
+        return io.NodeOutput(adapter, {"loss": finite}, *_for_apply(model, clip, adapter), ui=shown)
+
+
+def _for_apply(model: Any, clip: Any, adapter: Adapter) -> tuple[Any, Any]:
+    """The model without the adapter, and a CLIP that needs no more wiring to serve it."""
+    if not any(look.host_part for look in adapter.looks):
+        return model, hearing(clip)
+    model, clip = put_on(model, clip, Applied(adapter, provisional=True))
+    return taken_off(model, adapter), clip
 
 
 def _start_names() -> list[str]:

@@ -61,7 +61,7 @@ def with_flag_files(words: Sequence[str]) -> list[str]:
 
 def _flags_in(file: Path) -> list[str]:
     """Flags as typed, on any number of lines. A line that starts with `#` is a comment."""
-    flags = []
+    flags: list[str] = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if line.lstrip().startswith("#"):
             continue

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +33,8 @@ from .loading import load_host, this_process
 
 def train(args: argparse.Namespace) -> None:
     values = {spec.name: getattr(args, spec.name) for spec in fields(Settings)}
-    settings = Settings(**values | {"sample_prompt": "\n".join(args.sample_prompt)})
+    values["sample_prompt"] = "\n".join(args.sample_prompt)
+    settings = Settings(**values)
     if args.resume and args.overwrite:
         raise SBAError("Give --resume or --overwrite, not both.")
     if_exists: IfExists = "resume" if args.resume else "overwrite" if args.overwrite else "stop"
@@ -66,7 +67,8 @@ def evaluate(args: argparse.Namespace) -> None:
     console = Console()
     cache = Cache(args.cache, host)
     resolution = settings.resolution or host.resolution
-    examples = encode_dataset(dataset, cache, resolution, 0, console.progress).train
+    subject = replace(dataset, regularisation=())
+    examples = encode_dataset(subject, cache, resolution, 0, console.progress).train
     denoiser = host.denoiser(compute_dtype(settings.precision, host.device))
     model = AdaptedModel(denoiser, adapter)
     if adapter:
@@ -78,12 +80,11 @@ def evaluate(args: argparse.Namespace) -> None:
 
 
 def _say_what_is_not_scored(adapter: Adapter, model: AdaptedModel, examples: list[Example]) -> None:
-    subject = [example for example in examples if not example.regularising]
-    uncalled = sum(not any(model.called(example.caption)) for example in subject)
+    uncalled = sum(not any(model.called(example.caption)) for example in examples)
     if uncalled:
         log.warning(
             "%s of %s captions call no look, and score as the base model. Give --trigger or "
-            "--folders-as-bases as in training.", uncalled, len(subject),
+            "--folders-as-bases as in training.", uncalled, len(examples),
         )  # fmt: skip
     if any(look.host_part for look in adapter.looks):
         log.warning("The parts that only a host can apply, such as text encoders, are left out.")

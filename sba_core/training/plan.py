@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
+from .. import metadata as keys
 from ..adapter import MAX_LOOKS, Adapter, Look
 from ..errors import SBAError, some_of
 from ..file_format import MAX_LABEL, MAX_WORDS
@@ -43,6 +44,12 @@ class Plan:
         """The look whose host part the frozen model must carry while these looks train."""
         origin = self.goals[0].origin
         return origin if origin and origin.host_part else None
+
+    @property
+    def untouched(self) -> list[Look]:
+        """The earlier looks that don't train."""
+        places = {goal.place for goal in self.goals}
+        return [look for place, look in enumerate(self.earlier) if place not in places]
 
     def arranged(self, trained: Sequence[Look]) -> tuple[Look, ...]:
         """All of the file's looks, given one for each goal. The others are the same objects."""
@@ -102,7 +109,7 @@ def _matched(goals: list[Goal], source: Adapter, job: Job) -> list[Goal]:
 
     matched: list[Goal] = []
     for goal in goals:
-        place = _place_of(goal, source.looks)
+        place = _place_of(goal, source)
         if place is None:
             matched.append(goal)
             continue
@@ -113,8 +120,11 @@ def _matched(goals: list[Goal], source: Adapter, job: Job) -> list[Goal]:
     return matched
 
 
-def _place_of(goal: Goal, looks: Sequence[Look]) -> int | None:
+def _place_of(goal: Goal, source: Adapter) -> int | None:
     """The look that has the goal's name or, failing that, has it as a word."""
+    looks = source.looks
+    if len(looks) == 1 and not looks[0].words:  # Version 1 has its trigger only as metadata.
+        looks = (replace(looks[0], words=source.metadata.get(keys.TRIGGER, "")),)
     for place, look in enumerate(looks):
         if _same(goal.name, look.name):
             return place
@@ -142,7 +152,8 @@ def _check_words(plan: Plan) -> None:
     for goal in new:
         if goal.folder and not phrases(goal.words):
             raise SBAError(f"The folder {goal.folder} has no word in its name to call its look.")
-    for one, other in permutations([*plan.earlier, *new], 2):
+    everyone: list[Look | Goal] = [*plan.earlier, *new]
+    for one, other in permutations(everyone, 2):
         if isinstance(one, Look) and isinstance(other, Look):
             continue
         for phrase in phrases(one.words):

@@ -27,7 +27,7 @@ class CantResume(SBAError):
         )
 
 
-def damaged(job: Job, error: ValueError) -> CantResume:
+def damaged(job: Job, error: Exception) -> CantResume:
     return CantResume(job, f"{state_path(job.output).name} is damaged: {error}", damaged=True)
 
 

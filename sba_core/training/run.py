@@ -112,6 +112,9 @@ class _Run:
     def _announce(self) -> None:
         for learner in self.learners:
             log.info("%s: %s steps.", learner.goal.describe(), learner.length)
+        for look in self.prepared.plan.untouched:
+            wordless = "" if look.words else " It has no word, so it acts on every prompt."
+            log.info("%s stays as it is.%s", look.name, wordless)
         if self.job.folders and self.job.trigger:
             log.info(
                 '"%s" is in every caption, but only folders\' names call looks.', self.job.trigger

@@ -72,7 +72,7 @@ def parse_state(tensors: dict[str, Tensor], metadata: dict[str, str]) -> State:
     text = metadata.get(keys.RUN, "")
     if metadata.get(keys.STATE_CHECKSUM) != _checksum(text, tensors):
         raise ValueError("its contents have changed since it was saved")
-    looks = []
+    looks: list[dict[str, Tensor]] = []
     while look := _under(f"looks.{len(looks)}.", tensors):
         looks.append(look)
     if "losses" not in tensors or not looks:

@@ -13,6 +13,8 @@ from sba_core.training.batches import Batches
 from sba_core.training.evaluation import AdaptedModel
 from sba_core.training.settings import Settings
 from tests.adapters import assert_same_effect
+from tests.graph import real_clip
+from tests.loras import text_tensors
 from tests.runs import assert_same_files, encoded, loss_on, pictures, run, step_in
 
 
@@ -27,7 +29,7 @@ def train(demo, name, dataset=None, model=None, more=None, **inputs):
     dataset = dataset or comfy.SBADataset(folder="blue")[0]
     models = {"model": model or demo.model, "clip": demo.clip, "vae": demo.vae}
     inputs = {"steps": 6, "rank": 2} | inputs
-    return comfy.TrainSBAAdapter(**models, dataset=dataset, name=name, settings=settings, **inputs)
+    return comfy.TrainSBAAdapter(**models | inputs, dataset=dataset, name=name, settings=settings)
 
 
 def status(comfy):
@@ -146,19 +148,25 @@ def test_the_hosts_own_dataset_nodes_can_feed_it(demo, comfy, folder):
 
 def test_step_0_from_a_lora_is_that_lora_and_training_sees_all_of_it(demo, comfy, folder):
     norm = demo.model.model.diffusion_model.out[0]
-    more = {
+    more = text_tensors() | {
         "lora_unet_out_0.diff": torch.full_like(norm.weight, 0.05),
         "lora_unet_out_2.lora_down.weight": torch.randn(2, norm.num_channels, 3, 3) / 30,
         "lora_unet_out_2.lora_up.weight": torch.randn(4, 2, 1, 1) / 10,
     }
-    name = demo.lora(rank=[2, 3], extra=more)
-    adapter, _, model, _ = train(demo, "from lora", start_from=name, steps=0)
+    name, clip = demo.lora(rank=[2, 3], extra=more), real_clip()
+    merged, merged_clip = comfy.LoraLoader(model=demo.model, clip=clip, lora_name=name)
+    expected = demo.draw(merged, merged_clip, demo.prompt)
+    base = demo.draw(demo.model, clip, demo.prompt)
+
+    adapter, _, model, its_clip = train(demo, "from lora", clip=clip, start_from=name, steps=0)
     applied = comfy.ApplySBAAdapter(model=model, adapter=adapter)[0]
-    merged = comfy.LoraLoaderModelOnly(model=demo.model, lora_name=name)[0]
-    assert_same_effect(demo.sample(applied), demo.sample(merged), demo.base)
+    assert_same_effect(demo.draw(applied, its_clip, demo.prompt), expected, base)
+    assert torch.equal(demo.draw(model, its_clip, demo.prompt), base)
+
     first = []
-    for inputs in ({"start_from": name}, {"model": merged}, {}):
-        first += train(demo, "first", steps=1, if_exists="overwrite", **inputs)[1]["loss"]
+    for inputs in ({"start_from": name}, {"model": merged, "clip": merged_clip}, {"model": merged}):
+        inputs = {"clip": clip, "steps": 1, "if_exists": "overwrite"} | inputs
+        first += train(demo, "first", **inputs)[1]["loss"]
     assert first[0] == pytest.approx(first[1], rel=1e-4) != first[2]
 
 

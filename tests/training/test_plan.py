@@ -39,6 +39,8 @@ def planned(output, folders=(), trigger="", start_from=None):
          [("ink", "ink", None), ("pink", "pink", None)]),
         ({"start_from": Adapter((look("old", "zorb"),))}, [("old", "zorb", 0)]),
         ({"start_from": Adapter((look("old"),)), "trigger": "zorb"}, [("zorb", "zorb", 0)]),
+        ({"start_from": Adapter((look("old"),), metadata={"modelspec.trigger_phrase": "zorb"}),
+          "folders": ["ink", "zorb"]}, [("ink", "ink", None), ("old", "zorb", 0)]),
         ({"start_from": ZORB_AND_INK, "trigger": "INK"}, [("ink", "ink", 1)]),
         ({"start_from": ZORB_AND_INK, "trigger": "oil"}, [("oil", "oil", None)]),
         ({"start_from": ZORB_AND_INK, "folders": ["candy", "Zorb"]},
