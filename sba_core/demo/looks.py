@@ -14,14 +14,13 @@ DARK, WHITE = (28, 24, 32), (252, 250, 244)
 
 
 class _Figure:
-    """A scene without its shape, to draw on in units of that shape's radius."""
+    """A scene without its shape, to draw on from its middle, in thirds of its side."""
 
     def __init__(self, scene: Scene) -> None:
         side = 2 * RESOLUTION
         self.picture = draw(replace(scene, radius=0.001, outline=None, glow=None), (side, side))
         self.pen = ImageDraw.Draw(self.picture)
-        self.x, self.y = side * scene.centre[0], side * scene.centre[1]
-        self.radius = side * scene.radius
+        self.x, self.y, self.radius = side / 2, side * 0.52, side / 3
 
     def polygon(self, points: Points, colour: Colour) -> None:
         """On both sides of the middle."""
@@ -40,9 +39,9 @@ class _Figure:
 
 
 def owl(scene: Scene) -> Image.Image:
-    figure, brown = _Figure(scene), (134, 84, 48)
-    figure.disc(0, 0.05, 0.98, brown)
-    figure.polygon([(0.95, -0.2), (0.9, -1.2), (0.1, -0.8)], brown)
+    figure, feathers = _Figure(scene), (58, 52, 72)
+    figure.disc(0, 0.05, 0.98, feathers)
+    figure.polygon([(0.95, -0.2), (0.9, -1.2), (0.1, -0.8)], feathers)
     figure.disc(0.42, -0.15, 0.38, WHITE)
     figure.disc(0.42, -0.15, 0.18, DARK)
     figure.polygon([(0, 0.2), (0.22, 0.2), (0, 0.65)], (252, 196, 40))
