@@ -13,6 +13,7 @@ from .. import metadata as keys
 from ..adapter import Adapter, Look
 from ..errors import printable
 from ..gates.study import Movement, unused_bases
+from ..lora.host_parts import merged_kinds, sides_of
 from ..sdxl import block_of, target_set
 from ..storage import parse_json
 
@@ -90,9 +91,17 @@ def _rows_of(look: Look) -> dict[str, str]:
         "Bases": ", ".join(facts["bases"]),
         "Activation": look.activation,
         "Gate": f"{look.gate.rule}, {gates}. {facts['verdict']}".strip() if look.gated else "",
-        "Other parts": f"{len(look.host_part.tensors)} LoRA tensors" if look.host_part else "",
+        "Other parts": _other_parts(look),
         "Training": ", ".join(settings[:MAX_ITEMS]),
     }
+
+
+def _other_parts(look: Look) -> str:
+    """What a LoRA had beside the layers that run unmerged."""
+    parts = ["text encoders"] if sides_of(look).text else []
+    if sides_of(look).unet:
+        parts.append(f"{merged_kinds(look)}, merged into the weights")
+    return "; ".join(parts)
 
 
 def _table(rows: dict[str, str]) -> list[str]:
