@@ -69,23 +69,36 @@ class Bank:
         owners = [i for i, rank in parts for _ in range(rank)]
         self.owners = torch.tensor(owners, device=device)  # [R], the term of each direction
         size = len(names), len(owners)
-        self.down = torch.empty(*size, first.down[0].numel(), device=device, dtype=dtype)
-        self.up = torch.empty(*size, first.up.shape[0], device=device, dtype=dtype)
+        self.down = torch.zeros(*size, first.down[0].numel(), device=device, dtype=dtype)
+        self.up = torch.zeros(*size, first.up.shape[0], device=device, dtype=dtype)
         for i, rank in parts:
             start = owners.index(i)
             self._fill(terms[i], i, slice(start, start + rank), names)
 
     def _fill(self, term: Term, place: int, ranks: slice, names: list[str]) -> None:
+        """Copies one look in. Where a layer's rank is lower than the look's part, zeros remain."""
         look, device = term.look, self.down.device
-        layers = [_padded(look.layers[name], ranks.stop - ranks.start) for name in names]
-        down, up, bases = (torch.stack(part).to(device) for part in zip(*layers, strict=True))
+        layers = [look.layers[name] for name in names]
+        counts = torch.tensor([layer.rank for layer in layers])
+        # One row for each direction of each layer, and its place among the bank's L · R.
+        down = torch.cat([layer.down.flatten(1) for layer in layers]).to(device)
+        up = torch.cat([layer.up.T for layer in layers]).to(device, self.up.dtype)
+        layer_of, direction = (torch.arange(ranks.stop - ranks.start) < counts[:, None]).nonzero().T
+        places = (layer_of * self.down.shape[1] + ranks.start + direction).to(device)
+
         scales = [term.scale(name) for name in names]
-        self.up[:, ranks] = up.mT
-        self.up[:, ranks] *= torch.tensor(scales, device=device).view(-1, 1, 1)
+        if len(set(scales)) > 1:
+            up *= torch.tensor(scales)[layer_of, None].to(device)
+        elif scales[0] != 1:
+            up *= scales[0]
+        self.up.flatten(0, 1).index_copy_(0, places, up)
+        self.down.flatten(0, 1).index_copy_(0, places, down.to(self.down.dtype))
+
+        bases = torch.stack([_padded(layer, ranks.stop - ranks.start) for layer in layers])
+        bases = bases.to(device)
         if not look.gated:
-            self.down[:, ranks] = _times(bases[:, 0].float(), down.flatten(2))
+            self.down[:, ranks] = _times(bases[:, 0].float(), self.down[:, ranks])
             return
-        self.down[:, ranks] = down.flatten(2)
         gates = None
         if not look.gate.shared:
             order = {name: g for g, name in enumerate(look.layers)}
@@ -176,14 +189,10 @@ def _passes(terms: Sequence[Term], name: str, parts: list[Part]) -> list[list[Pa
     return [one for passes in by_kind.values() for one in passes]
 
 
-def _padded(layer: Layer, rank: int) -> Layer:
-    """The same function at a higher rank, through zeros."""
+def _padded(layer: Layer, rank: int) -> Tensor:
+    """The layer's bases at a higher rank, through zeros."""
     more = rank - layer.rank
-    if not more:
-        return layer
-    down = F.pad(layer.down, (0, 0) * (layer.down.ndim - 1) + (0, more))
-    bases = F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1))
-    return Layer(down, F.pad(layer.up, (0, more)), bases)
+    return F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1)) if more else layer.bases
 
 
 def _times(mix: Tensor, down: Tensor) -> Tensor:
