@@ -13,7 +13,6 @@ from ..sba_core.lora.mixing import MAX_STRENGTH, Source, Tuning, combine, order_
 from .bridge import folders, inputs
 from .bridge.applied import Applied
 from .bridge.applying import put_on
-from .bridge.host_parts import merged_for_training
 from .bridge.sources import read_source
 
 CATEGORY = f"{inputs.CATEGORY}/LoRA"
@@ -28,14 +27,9 @@ _last_read: WeakKeyDictionary[Any, dict[str | None, list[Source]]] = WeakKeyDict
 class Entry:
     """One file of a mix."""
 
+    folder: str  # `loras` or `sba`
     name: str
-    folder: str = "loras"  # or `sba`
-    tuning: Tuning = Tuning()
-
-
-def mixed(model: Any, clip: Any, entries: Sequence[Entry]) -> tuple[Any, Any, Any]:
-    mix = combine([read_source("loras", entries[0].name, model)])
-    return *merged_for_training(model, clip, mix.looks[0]), mix
+    tuning: Tuning
 
 
 def _entry_inputs(words_tooltip: str) -> list[Any]:
@@ -66,7 +60,7 @@ def _chained(
         raise SBAError(f"A mix takes {MAX_LOOKS} entries at most, and {name} is one too many.")
     window = Window(start_percent, end_percent, fade)
     tuning = Tuning(strength, text_strength, prompt.strip(), window)
-    return io.NodeOutput((*loras, Entry(name, folder, tuning)))
+    return io.NodeOutput((*loras, Entry(folder, name, tuning)))
 
 
 class SBAMixEntry(io.ComfyNode):
