@@ -1,5 +1,5 @@
-// Keeps the panels true. They hold no state: whenever anything may have changed, the graph goes to
-// the server, which answers with what each node should show. The nodes work without any of this.
+// Keeps the panels true. Whenever anything may have changed, the graph goes to the server, which
+// answers with what each node should show. The nodes work without any of this.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
@@ -12,7 +12,7 @@ const WIDTH = 340; // The default node is too narrow for the labels.
 const panels = new WeakMap();
 const entered = new WeakMap(); // for each subgraph, the node through which it was last opened
 const attempts = new Map(); // for each workflow id, the tab that last queued it, and any refusal
-let knownFiles;
+let knownFiles; // a digest of the lists of files that the page has
 
 const activeTab = () => app.extensionManager.workflow.activeWorkflow;
 const isEntered = ({ path }) => path.every((host) => entered.get(host.subgraph) === host);
@@ -47,14 +47,22 @@ function question(places) {
   return JSON.stringify({ prompt, ...last });
 }
 
+/** Reloads the lists of files when they have changed. That is slow, so it waits for a run to end. */
+function followFiles(files, busy) {
+  knownFiles ??= files;
+  if (busy || files === knownFiles) return;
+  knownFiles = files;
+  if (app.reloadNodeDefs) app.reloadNodeDefs();
+  else app.refreshComboInNodes(); // Older editors have only this, which shows a message.
+}
+
 async function update() {
   const places = placesIn(app.rootGraph);
   if (knownFiles && !places.some(({ node }) => panels.has(node))) return;
   const body = question(places);
   const response = await api.fetchApi("/sba/panels", { method: "POST", body });
-  const { views, files } = await response.json();
-  if (knownFiles && files && files !== knownFiles) (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app);
-  knownFiles = files ?? knownFiles;
+  const { views, files, busy } = await response.json();
+  followFiles(files, busy);
 
   const now = placesIn(app.rootGraph);
   const current = question(now) === body;

@@ -27,11 +27,6 @@ def _answer(question: dict[str, Any]) -> dict[str, Any]:
     """`prompt` is the graph, `workflow` its id, and `refusal` the errors of a refused run."""
     refusal = question.get("refusal")
     run = results.refused_run(refusal) if refusal else results.last_run(question.get("workflow"))
-    return {"views": views(question["prompt"], run), "files": _files()}
-
-
-def _files() -> str | None:
-    """Changes when the page's lists of files need reloading. That is slow, so not during a run."""
-    if PromptServer.instance.prompt_queue.currently_running:
-        return None
-    return digest([folder_paths.get_filename_list(folder) for folder in ("sba", "loras")])
+    files = [folder_paths.get_filename_list(folder) for folder in ("sba", "loras")]
+    busy = bool(PromptServer.instance.prompt_queue.currently_running)
+    return {"views": views(question["prompt"], run), "files": digest(files), "busy": busy}

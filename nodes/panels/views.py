@@ -16,7 +16,7 @@ from .forecast import forecast
 from .looks import LooksView, last_calls, last_reason, reports_on
 from .parts import Part, line, plot
 
-SIDES = {"down": "input_blocks", "middle": "middle_block", "up": "output_blocks"}
+SIDES = {"input_blocks": "down", "middle_block": "middle", "output_blocks": "up"}
 
 
 def views(prompt: Prompt, run: Run) -> dict[str, Part]:
@@ -37,7 +37,7 @@ def views(prompt: Prompt, run: Run) -> dict[str, Part]:
 
 def _own_view(prompt: Prompt, node_id: str, run: Run) -> Part:
     kind = prompt[node_id]["class_type"]
-    if SLIDERS[0] in prompt[node_id]["inputs"]:
+    if _has_sliders(prompt, node_id):
         return _with_sliders(prompt, node_id, run)
     if kind == "MixLoRAsAsSBA":
         return _mix(prompt, node_id, run)
@@ -57,7 +57,7 @@ def _with_sliders(prompt: Prompt, node_id: str, run: Run) -> Part:
             return LooksView(prompt, node_id, facts, run).view()
         fed = inputs.keys() & {"adapter", "adapter_name"}
         said = line("Run once to see its looks." if fed else "Connect an adapter.", "quiet")
-    except SBAError as error:
+    except (SBAError, OSError) as error:
         said = line(str(error), "error")
     # Until the looks are known, any control that has been changed may be acting.
     widgets = {name: {"hidden": inputs.get(name) == 1} for name in SLIDERS}
@@ -72,7 +72,7 @@ def _fed_alike(now: Prompt, then: Prompt, node_id: str) -> bool:
 
 def _mix(prompt: Prompt, node_id: str, run: Run) -> Part:
     """It has a report of its own when it feeds a sampler with no Apply node between."""
-    with suppress(SBAError):  # The run will say what is wrong with an entry.
+    with suppress(SBAError, OSError):  # The run will say what is wrong with an entry.
         facts = forecast(prompt, node_id)
         reports = reports_on(run, node_id, facts) if facts else []
         if facts and reports:
@@ -85,18 +85,27 @@ def _mix(prompt: Prompt, node_id: str, run: Run) -> Part:
 
 def _block_weights(prompt: Prompt, node_id: str) -> Part:
     """Hides the controls of blocks in which no connected adapter has a layer."""
-    try:
-        fed = [forecast(prompt, user) for user in users(prompt, node_id)]
-    except SBAError:
-        fed = []
-    known = fed and all(facts and facts["blocks"] for facts in fed)
-    blocks = {block.replace(".", "_") for facts in fed if facts for block in facts["blocks"]}
-    blocks |= {side for side, path in SIDES.items() if any(b.startswith(path) for b in blocks)}
-    widgets = {
-        name: {"hidden": bool(known) and name not in blocks} for name in prompt[node_id]["inputs"]
-    }
+    acting = _acting_blocks(prompt, node_id)
+    widgets = {}
+    for name in prompt[node_id]["inputs"]:
+        widgets[name] = {"hidden": bool(acting) and name not in acting}
     text = "Only the blocks in which the adapter has layers are shown."
-    return {"widgets": widgets, "lines": [line(text, "quiet")] if known else []}
+    return {"widgets": widgets, "lines": [line(text, "quiet")] if acting else []}
+
+
+def _acting_blocks(prompt: Prompt, node_id: str) -> set[str]:
+    """The names of the controls that act on some adapter. Empty if any adapter is unknown."""
+    acting = set()
+    for user in users(prompt, node_id):
+        try:
+            facts = forecast(prompt, user)
+        except (SBAError, OSError):
+            return set()
+        if not facts or not facts["blocks"]:
+            return set()
+        for block in facts["blocks"]:
+            acting |= {block.replace(".", "_"), SIDES.get(block.partition(".")[0], "")}
+    return acting
 
 
 def _results_view(prompt: Prompt, node_id: str, run: Run) -> Part:
@@ -140,10 +149,13 @@ def _errors(node_id: str, run: Run) -> list[Part]:
     """A failure's cause. One that an adapter raised in a sampler shows on the adapter's node."""
     lines = []
     for failed, failure in run.failures.items():
-        elsewhere = failure.ours and "SBA" not in run.prompt[failed]["class_type"]
-        applies = SLIDERS[0] in run.prompt.get(node_id, {}).get("inputs", {})
-        if failed == node_id or (
-            elsewhere and applies and node_id in ancestors(run.prompt, failed)
-        ):
+        here = failed == node_id
+        if failure.ours and "SBA" not in run.prompt[failed]["class_type"]:
+            here = node_id in ancestors(run.prompt, failed) and _has_sliders(run.prompt, node_id)
+        if here:
             lines.append(line(f"The last run stopped. {failure.message}", "error"))
     return lines
+
+
+def _has_sliders(prompt: Prompt, node_id: str) -> bool:
+    return SLIDERS[0] in prompt[node_id]["inputs"]

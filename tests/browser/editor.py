@@ -58,9 +58,9 @@ class Editor:
     def pack_errors(self):
         return [text for text in self.errors if "/comfyui-sba/" in text or text.startswith("SBA:")]
 
-    def open(self, name, adapter=None, **values):
+    def open(self, template, adapter=None, **values):
         """A small template in a new tab. `values` are for the widgets of those names."""
-        workflow = on_demo_model(name)
+        workflow = on_demo_model(template)
         for node in workflow["nodes"]:
             if adapter and node["type"] == "LoadSBAAdapter":
                 node["widgets_values"][0] = adapter

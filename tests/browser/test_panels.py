@@ -1,14 +1,19 @@
 """The panels in the real editor. What they say in each case is tested in tests/nodes/panels."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
 from sba_core.adapter import Adapter
 from sba_core.file_format import save_adapter
-from scripts.server import RunFailed
+from scripts.server import RunFailed, as_prompt
+from tests import templates
 from tests.adapters import random_look
+from tests.release import RELEASE
 
 LOAD, APPLY, SAVE = "LoadSBAAdapter", "ApplySBAAdapter", "SaveSBAAdapter"
+TRAIN = "TrainSBAAdapter"
 LOOKS = ["dawn", "ink", "neon"]  # The template's prompt has the first.
 BASES = ["early", "late"]
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -143,6 +148,7 @@ def test_promoted_widgets_are_named_and_the_panel_follows_them(editor):
     editor.expect_sliders(LOAD, BASES)
     solo(editor, "early")
     assert controls(editor)[:2] == [1, 0]
+    assert editor.js(f"widget('{LOAD}', 'basis_2').value") == 0
     editor.run()
     expect(editor.panel(LOAD)).to_contain_text(LAST_RUN)
 
@@ -212,3 +218,53 @@ def test_long_names_and_markup_stay_text_inside_the_node_with_the_side_panel_ope
     expect(editor.page.get_by_test_id("properties-panel")).to_contain_text("gate_override")
     assert_inside(editor, LOAD)
     toggle.click()
+
+
+def test_block_weights_shows_only_the_adapters_blocks(editor):
+    weights = "SBABlockWeights"
+    open_looks(editor)
+    editor.add(weights, 1100, 300)
+    editor.link(LOAD, block_weights=(weights, 0))
+    shown = f"find('{weights}').widgets.filter((w) => w.type === 'number' && !w.hidden)"
+    editor.page.wait_for_function(f"String({shown}.map((w) => w.name)) === 'down,input_blocks_1'")
+    if editor.vue:
+        expect(editor.element(weights).get_by_role("spinbutton")).to_have_count(2)
+
+
+def test_a_training_run_stays_inside_its_node_and_comes_back_after_a_reload(editor):
+    small = {"steps": 2, "rank": 1, "resolution": 64, "name": "in the browser"}
+    editor.open("sba_train_demo", **small)
+    editor.expect_sliders(APPLY, ["blueprint", "candy"])
+    editor.run()  # In the second front end it comes from the host's cache.
+    editor.js("() => { app.canvas.ds.offset = [-500, 100] }")
+    expect(editor.panel(TRAIN)).to_contain_text("Saved in the browser.safetensors")
+    assert_inside(editor, TRAIN)
+    if not editor.vue:
+        editor.page.wait_for_function(
+            f"""() => {{
+                const node = find('{TRAIN}'), picture = node.widgets.at(-1);
+                return node.imgs && picture.y + picture.computedHeight <= node.size[1];
+            }}"""
+        )
+    editor.load()
+    editor.page.wait_for_function(f"find('{TRAIN}')")
+    expect(editor.panel(TRAIN).locator("figure")).to_be_attached()
+    expect(editor.panel("SBADataset")).to_contain_text("24 pictures")
+    expect(editor.panel(APPLY)).to_contain_text(f"{LAST_RUN} blueprint.")
+
+
+def test_templates_and_released_workflows_open_with_every_value_and_link(browser):
+    browser.use_nodes_2(False)
+    workflows = [templates.on_demo_model(name) for name in templates.NAMES]
+    for name in ("sba_explore_bases", "sba_mix_loras"):  # Their sockets have moved since.
+        workflows.append(json.loads((RELEASE / "workflows" / f"{name}.json").read_bytes()))
+    for workflow in workflows:
+        queued = browser.js(
+            """async (workflow) => {
+                await app.loadGraphData(workflow);
+                return (await app.graphToPrompt()).output;
+            }""",
+            workflow,
+        )
+        for number, node in as_prompt(workflow, browser.server).items():
+            assert node["inputs"].items() <= queued[number]["inputs"].items()
