@@ -34,7 +34,7 @@ class _ClipWithParts(comfy.sd.CLIP):
     """Its patcher has every look's part. Each prompt gets a clone that has only those it calls."""
 
     def __init__(self, clip: Any, applied: Sequence[Applied]) -> None:
-        vars(self).update(vars(clip))
+        self.__dict__.update(vars(clip))
         self.sba_applied = tuple(applied)
 
     def clone(self, *args: Any, **kwargs: Any) -> "_ClipWithParts":
@@ -126,7 +126,7 @@ def follow(cond: Cond, on_model: Called, taken_off: Sequence[Adapter]) -> None:
     first = _encoding_of(cond)
     if first is None:
         return
-    pieces = []
+    pieces: list[Tensor] = []
     for encoding, context in _joined_from(cond["cross_attn"], first):
         variant = encoding and encoding.again(on_model, taken_off)
         if variant and not pieces:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from .. import formula
 from ..adapter import WHOLE, Gate, Layer, Linears, Look, Window, unwrapped
@@ -61,7 +62,8 @@ class Target:
     def mixes(self, z: Tensor, timestep: float) -> Iterator[tuple[str, Tensor, float]]:
         """For each layer, its name, its M `[1, r, r]` or `[1, r]`, and its `amount · gain`."""
         look, controls = self.term.look, self.term.controls
-        sliders = self.term.basis_sliders and torch.tensor(self.term.basis_sliders).float()
+        values = self.term.basis_sliders
+        sliders = None if values is None else torch.tensor(values).float()
         steering = look.gate.logits(z), look.gate.rule, sliders, controls.gate_override
         alphas = formula.shares(*steering)
         gains = (formula.gain(*steering)[:, 0] * self.amount(timestep)).tolist()
@@ -123,7 +125,7 @@ class _Regression:
             pixels = seen.view(len(x), *y_shape[2:], -1).movedim(-1, 1)
             size = seen.shape[1], *self.layer.down.shape[1:]
             geometry = self.module.stride, self.module.padding
-            moments = nn.grad.conv2d_weight(x, size, pixels, *geometry).flatten(1)
+            moments = conv2d_weight(x, size, pixels, *geometry).flatten(1)
         else:
             moments = seen.T @ x.flatten(0, -2)
         self.moments = moments if self.moments is None else self.moments + moments

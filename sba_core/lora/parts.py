@@ -121,7 +121,7 @@ def outputs_of(parts: Parts) -> int | None:
         if ending in parts:
             return len(parts[ending])
     if "hada_w1_a" in parts:
-        return len(_loha_half(parts, 1)[1])
+        return parts["hada_w1_a"].shape[1 if "hada_t1" in parts else 0]
     return None
 
 
