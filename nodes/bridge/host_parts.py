@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ...sba_core.adapter import Adapter, Look
 from ...sba_core.controls import Controls, Term
@@ -64,9 +64,9 @@ def merged_for_training(model: Any, clip: Any, look: Look) -> tuple[Any, Any]:
 def _wrap(model: Any, adapter: Adapter) -> None:
     """Puts our wrapper last, so that it runs inside the one that makes the `Run`."""
     options = model.model_options["transformer_options"]
-    wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.OUTER_SAMPLE, {})
-    if wrappers.pop(KEY, None) or any(look.host_part for look in adapter.looks):
-        wrappers[KEY] = [_around_run]
+    was_there = options.get("wrappers", {}).get(WrappersMP.OUTER_SAMPLE, {}).pop(KEY, None)
+    if was_there or any(look.host_part for look in adapter.looks):
+        add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _around_run, options)
 
 
 def _around_run(executor: Any, *args: Any, **kwargs: Any) -> Any:
