@@ -211,6 +211,9 @@ class LooksView:
         traced = [report for report in self.reports if report["curve"]]
         return traced[-1] if traced else self.facts["looks"][0]
 
+    def _gates_prompt(self) -> str:
+        return "a typical prompt" if self._gate() is self.facts["looks"][0] else "the last prompt"
+
     def _plot(self) -> Part | None:
         if self._given():
             return None
@@ -223,10 +226,7 @@ class LooksView:
         guessed = any(by is None and i + 1 not in always for i, by in enumerate(self.by_words))
         caption = "Strength at each step"
         if self.lone and self.adapter.looks[0].gated and self.controls.gate_override < 1:
-            typical = self._gate() is self.facts["looks"][0]
-            caption = (
-                "Strength, for a typical prompt" if typical else "Strength, for the last prompt"
-            )
+            caption = f"Strength, for {self._gates_prompt()}"
         if guessed:
             caption += ", if called"
         drawn = plot(curves, ("noise", "picture"), caption)
@@ -251,7 +251,7 @@ class LooksView:
             lines.append(line("Run once to see when each basis acts.", "quiet"))
         unused = [self.adapter.slider_names[k] for k in self._gate()["unused"] if self.lone]
         if unused and self.controls.gate_override == 0:
-            text = f"The gate leaves {', '.join(unused)} unused, so moving that does little."
+            text = f"For {self._gates_prompt()}, the gate leaves {', '.join(unused)} unused."
             title = "Gives the sliders a say, whatever the gate chooses"
             offer = button("Raise gate_override", title, {"gate_override": SOME_OVERRIDE})
             lines.append(line(text, button=offer))
