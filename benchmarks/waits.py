@@ -54,6 +54,8 @@ def added_ms(work: Callable[[], object], baseline: Callable[[], object] = lambda
 def before_the_first_step(comfy: Comfy) -> Rows:
     """With a full-size adapter of two looks of rank 8, less the wait without any adapter."""
     model, clip = stopping_model(), comfy.LoadSBADemoModel()[1]
+    if not CUDA:  # as ComfyUI computes on a CPU, which only emulates fp16
+        model.model.manual_cast_dtype = torch.float32
     linears, words = linears_of(model.model.diffusion_model), ("ink", "neon")
     looks = [replace(random_look(linears, [8]), name=word, words=word) for word in words]
     path = comfy.base / "models" / "sba" / "two.safetensors"
