@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import SBAError
+from ..errors import SBAError, some_of
 from .files import composed, is_hidden
 from .kohya_config import KohyaConfig, Subset
 from .notes import Note
@@ -70,6 +70,7 @@ class Layout:
         for picture in pictures:
             self._sort(picture)
         self._skip_spare_masks()
+        self._refuse_unpaired_masks()
         for file in files:
             if file.suffix.lower() in OTHER_MEDIA:
                 self.skipped[UNSUPPORTED].append(file)
@@ -157,6 +158,21 @@ class Layout:
             if picture.parent in folders and not self._has_caption(picture):
                 del self.pictures[picture]
                 self.skipped[SPARE_MASKS].append(picture)
+
+    def _refuse_unpaired_masks(self) -> None:
+        """A folder named `masks` that fits no pictures may hold masks, or pictures of masks."""
+        unpaired = []
+        for picture in self.pictures:
+            in_masks = any(map(MASK_FOLDER.fullmatch, self._folder_names(picture.parent)))
+            if in_masks and picture.parent not in self._listed and not self._has_caption(picture):
+                unpaired.append(self.name(picture))
+        if unpaired:
+            raise SBAError(
+                f"In {self.folder.name}, no picture was found for the masks {some_of(unpaired)}. "
+                "Put the folder of masks inside the folder of their pictures, and name each as its "
+                "picture. If they are pictures to train on, caption them or name their folder "
+                "1_masks."
+            )
 
     def _folder_reason(self, parent: Path) -> str:
         """Why nothing in this folder trains, or ""."""

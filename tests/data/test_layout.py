@@ -49,11 +49,23 @@ def test_a_tree_of_masks_follows_the_tree_of_pictures(tmp_path, above):
 
 
 def test_pictures_of_masks_are_pictures(tmp_path):
-    for name in ("hats/1.png", "masks/1.png"):
+    for name in ("hats/1.png", "1_masks/1.png", "mask/1.png"):
         put(tmp_path, name)
     put(tmp_path, "hats/1_mask.png", "a hat and a mask")
+    write(tmp_path, "mask/1.txt", "a mask")
     dataset = read_dataset(tmp_path, folders_as_bases=True)
-    assert names(dataset.pictures) == ["hats/1.png", "hats/1_mask.png", "masks/1.png"]
+    assert names(dataset.pictures) == ["1_masks/1.png", "hats/1.png", "hats/1_mask.png", "mask/1.png"]
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [("photos/a.jpg", "a.png"), ("img/10_fox/a.jpg", "a.png"), ("a.jpg", "a_seg.png")],
+)
+def test_masks_whose_pictures_are_not_found_never_train(tmp_path, picture, mask):
+    put(tmp_path, picture, "a fox")
+    put(tmp_path, f"masks/{mask}", None, left_half())
+    with pytest.raises(SBAError, match=f"no picture was found for the masks masks/{mask}"):
+        read_dataset(tmp_path, "sks")
 
 
 def test_a_mask_that_does_not_fit_or_has_a_rival_is_refused(tmp_path):
