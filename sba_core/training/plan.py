@@ -6,6 +6,8 @@ from itertools import permutations
 
 from .. import metadata as keys
 from ..adapter import MAX_LOOKS, Adapter, Look
+from ..data.dataset import Dataset
+from ..data.tags import with_words
 from ..errors import SBAError, some_of
 from ..file_format import MAX_LABEL, MAX_WORDS
 from ..storage import digest
@@ -60,6 +62,22 @@ class Plan:
             else:
                 looks[goal.place] = look
         return tuple(looks)
+
+    def captioned(self, dataset: Dataset) -> Dataset:
+        """The dataset with a word of its look in each caption.
+
+        A look that trains on keeps its words, which its folder's name or the trigger may not be.
+        """
+        words_by_folder = {goal.folder: goal.words for goal in self.goals}
+        pictures = []
+        for picture in dataset.pictures:
+            words = words_by_folder.get(picture.look, "")
+            if phrases(words) and not says(picture.training_caption, words):
+                word = phrases(words)[0]
+                caption = with_words(picture.caption, word)
+                picture = replace(picture, caption=caption, kept_tags=picture.kept_tags | {word})
+            pictures.append(picture)
+        return replace(dataset, pictures=pictures)
 
 
 def plan_of(job: Job, one_look: bool = False) -> Plan:

@@ -107,9 +107,10 @@ class Preparation:
         cache = Cache(self.job.cache_folder, self.host)
         if not isinstance(data, Dataset):
             return data(cache)
+        dataset = self.plan.captioned(data)
         variety = variety_of(settings)
         return encode_dataset(
-            data, cache, settings.resolution, settings.holdout, observer.progress, variety
+            dataset, cache, settings.resolution, settings.holdout, observer.progress, variety
         )
 
     def _lengths(self, by_look: list[Examples]) -> list[int]:

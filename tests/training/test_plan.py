@@ -13,8 +13,9 @@ from sba_core.training.job import Job
 from sba_core.training.plan import plan_of
 from sba_core.training.saves import saves_of
 from sba_core.training.settings import Settings
-from tests.adapters import random_look
-from tests.runs import pictures, run
+from tests.adapters import random_look, sizes_of
+from tests.folders import put
+from tests.runs import Watcher, altered, pictures, run
 
 
 def look(name, words="", **fields):
@@ -69,6 +70,22 @@ def test_names_words_and_places(output, given, goals):
 def test_what_would_train_or_call_the_wrong_look_is_refused(output, given, cause):
     with pytest.raises(SBAError, match=cause):
         planned(output, **given)
+
+
+def test_a_look_that_trains_on_has_its_word_in_its_captions(host, denoiser, output, tmp_path):
+    put(tmp_path, "sets/my cat/a.png", "asleep")
+    put(tmp_path, "sets/my cat/b.png", "a kitty")
+    put(tmp_path, "sets/oil/a.png", "a boat")
+    dataset = read_dataset(tmp_path / "sets", folders_as_bases=True)
+    plan = plan_of(Job(None, dataset, Settings(), output, output, start_from=ZORB_AND_INK))
+    captions = [picture.training_caption for picture in plan.captioned(dataset).pictures]
+    assert captions == ["my cat, zorb, asleep", "my cat, a kitty", "oil, a boat"]
+
+    zorb = Adapter((random_look(sizes_of(denoiser.linears), words="zorb"),))
+    watcher = Watcher()
+    quick = altered(host, guidance=1)
+    run(quick, tmp_path / "sets" / "oil", output, "stop", watcher, zorb, steps=0, samples=1)
+    assert watcher.reports[-1].labels == ["Step 0: zorb, a boat"]
 
 
 def assert_same_look(one, other):
