@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.cache import Cache
 from ..data.examples import Example, Examples
 from ..data.tags import Variety
 from ..errors import SBAError
@@ -66,6 +67,14 @@ def noised(
     weight = torch.ones(len(latents))
     mask = torch.ones(len(latents), 1, *latents.shape[2:])
     return Batch(noisy, timesteps, context, pooled, label, target, weight, mask)
+
+
+def place_weights(example: Example, cache: Cache, unmasked_weight: float) -> Tensor:
+    """How much each place of a picture with a mask counts, `[1, h, w]`."""
+    white = cache.mask(example.mask)
+    if example.latent == example.mirror:
+        white = white.flip(-1)
+    return white + (1 - white) * unmasked_weight
 
 
 def min_snr_weights(alphas_cumprod: Tensor, gamma: float, v_prediction: bool) -> Tensor:
@@ -160,7 +169,7 @@ class Batches:
             if example.regularising:
                 batch.weight[row] = settings.regularisation_weight
             if example.mask:
-                batch.mask[row] = self._mask(example)
+                batch.mask[row] = place_weights(example, cache, settings.unmasked_weight)
         if settings.min_snr:
             levels = self.denoiser.alphas_cumprod[batch.timesteps]
             batch.weight.mul_(min_snr_weights(levels, settings.min_snr, self.denoiser.v_prediction))
@@ -188,9 +197,3 @@ class Batches:
         # Attention gives the same result for a context that is repeated.
         context = context[torch.arange(len(text[0])) % len(context)]
         return (context, pooled) if draw < dropout / 2 else (0 * context, 0 * pooled)
-
-    def _mask(self, example: Example) -> Tensor:
-        white = self.examples.cache.mask(example.mask)
-        if example.latent == example.mirror:
-            white = white.flip(-1)
-        return white + (1 - white) * self.settings.unmasked_weight

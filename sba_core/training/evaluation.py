@@ -14,7 +14,7 @@ from ..data.cache import Cache
 from ..data.examples import Example
 from ..sampling.stack import Stack
 from ..sdxl import LAST_TIMESTEP
-from .batches import noised
+from .batches import noised, place_weights
 from .host import Denoiser
 
 DRAWS = 8  # timesteps for each picture
@@ -83,10 +83,11 @@ def fixed_noise_loss(
     denoiser: Denoiser,
     model: AdaptedModel,
     count: Counter = _uncounted,
+    unmasked_weight: float = 0.0,
 ) -> float:
     """The mean denoising error, on the same noise and timesteps every time.
 
-    Each picture gets the looks that its caption calls.
+    Each picture gets the looks that its caption calls, and is weighed by its mask as in training.
     """
     generator = torch.Generator().manual_seed(0)
     total = 0.0
@@ -97,6 +98,8 @@ def fixed_noise_loss(
         timesteps = (places * len(denoiser.alphas_cumprod)).long()
         texts = [cache.embedding(example.text)] * DRAWS
         batch = noised([example] * DRAWS, texts, latents, noise, timesteps, denoiser)
+        if example.mask:
+            batch.mask[:] = place_weights(example, cache, unmasked_weight)
         size = max(1, LATENT_PIXELS_AT_ONCE // latents[0, 0].numel())
         for start in range(0, DRAWS, size):
             rows = batch.rows(slice(start, start + size)).to(denoiser.device)

@@ -44,7 +44,7 @@ class Reviewer:
     ) -> None:
         self.host = host
         self.examples = examples
-        self.resolution = settings.resolution
+        self.settings = settings
         self.progress = progress
         self.prompts: list[tuple[str, Text]] = []  # one for each sample
         if not settings.samples:
@@ -70,7 +70,10 @@ class Reviewer:
         if examples.held_out:
             with _if_it_fits("The held-out loss"):
                 count = partial(self.progress, "Held-out loss")
-                loss = fixed_noise_loss(examples.held_out, examples.cache, denoiser, model, count)
+                loss = fixed_noise_loss(
+                    examples.held_out, examples.cache, denoiser, model, count,
+                    self.settings.unmasked_weight,
+                )  # fmt: skip
 
         pictures, labels = [], []
         with _if_it_fits("A sample picture"):
@@ -86,7 +89,8 @@ class Reviewer:
         negative = EncodedPrompt("", *cache.embedding(self.examples.empty))
         count = partial(self.progress, "Sampling")
         guidance = self.host.guidance
-        latent = sample(model, positive, negative, self.resolution, seed, guidance, count=count)
+        side = self.settings.resolution
+        latent = sample(model, positive, negative, side, seed, guidance, count=count)
         return to_picture(self.host.decode(latent)[0])
 
 

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from sba_core.adapter import Adapter, Window
 from sba_core.controls import Controls
 from sba_core.data.dataset import read_dataset
 from sba_core.demo import styles
-from sba_core.training.evaluation import AdaptedModel, EncodedPrompt, guided
+from sba_core.training.evaluation import AdaptedModel, EncodedPrompt, fixed_noise_loss, guided
 from tests.adapters import assert_same_effect, literally, random_look, sizes_of
+from tests.folders import encoded, left_half, put
 from tests.runs import Watcher, altered, loss_on, pictures, run
 
 X = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -58,6 +59,19 @@ def test_the_held_out_loss_is_of_unseen_pictures_and_falls(host, tmp_path, outpu
 
     uncalled = pictures(tmp_path / "others", count=1)
     assert loss_on(host, uncalled, adapter, side=64) == loss_on(host, uncalled, None, side=64)
+
+
+def test_the_loss_counts_what_a_mask_leaves(host, denoiser, tmp_path):
+    def loss(mask, unmasked_weight=0):
+        put(tmp_path, "set/a.png", "a fox")
+        put(tmp_path, "set/a-masklabel.png", None, mask)
+        examples, base = encoded(host, tmp_path / "set"), AdaptedModel(denoiser, None)
+        return fixed_noise_loss(
+            examples.train, examples.cache, denoiser, base, unmasked_weight=unmasked_weight
+        )
+
+    halves = loss(left_half()), loss(ImageOps.invert(left_half()))
+    assert sum(halves) == pytest.approx(loss(left_half(), unmasked_weight=1))
 
 
 def test_each_prompt_gets_a_labelled_sample_beside_its_save(host, data, output):
