@@ -3,11 +3,12 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -47,7 +48,8 @@ class Console:
             for bar in self.bars.values():
                 bar.close()
             if self.writer:
-                self.writer.close()
+                with suppress(OSError):
+                    self.writer.close()
 
     def progress(self, stage: str, done: int, total: int) -> None:
         if stage not in self.bars:
@@ -85,11 +87,25 @@ class Console:
         if said:
             tqdm.write(" ".join([f"Step {step}.", *said]))
         for number, picture in enumerate(report.samples, 1):
-            assert self.logs and self.writer
-            picture.save(self.logs / f"step-{step:06}-{number}.png")
-            self.writer.add_image(f"sample/{number}", to_pixels(picture)[0], step)
+            self._sample(number, picture, step)
 
     def _scalar(self, name: str, value: float, step: int) -> None:
         if self.logs:
-            self.writer = self.writer or SummaryWriter(self.logs)
-            self.writer.add_scalar(name, value, step)
+            with self._if_writable():
+                self.writer = self.writer or SummaryWriter(self.logs)
+                self.writer.add_scalar(name, value, step)
+
+    def _sample(self, number: int, picture: Image.Image, step: int) -> None:
+        if self.logs and self.writer:
+            with self._if_writable():
+                picture.save(self.logs / f"step-{step:06}-{number}.png")
+                self.writer.add_image(f"sample/{number}", to_pixels(picture)[0], step)
+
+    @contextmanager
+    def _if_writable(self) -> Iterator[None]:
+        """Ends the logs where they can't be written. A run that ended then could not save."""
+        try:
+            yield
+        except OSError as error:
+            log.warning("The logs can't be written, and the run goes on without them: %s", error)
+            self.logs = None

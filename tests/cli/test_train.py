@@ -19,6 +19,7 @@ from sba_core.integrations.diffusers_unet import unet_linears
 from sba_core.storage import partial_files
 from sba_core.training.saves import saves_of
 from tests.adapters import sizes_of, write_lora
+from tests.folders import write
 from tests.pipelines import tiny_pipeline
 from tests.runs import assert_same_files, pictures, run, step_in
 
@@ -72,6 +73,14 @@ def test_refusals_name_flags_and_evaluate_follows_words(train, paths, output, ca
     assert "call no look" not in caplog.text
     assert loss(f"--adapter={output}") == loss()
     assert "4 of 4 captions call no look" in caplog.text
+
+
+@pytest.mark.parametrize("blocked", ["my.logs", "my.logs/step-000001-1.png/a folder's file"])
+def test_logs_that_cannot_be_written_do_not_end_the_run(train, output, tmp_path, blocked, caplog):
+    write(tmp_path, blocked, "")
+    main([*train, "--steps=1", f"--samples={int(blocked != 'my.logs')}"])
+    assert step_in(output) == 1
+    assert caplog.text.count("The logs can't be written") == 1
 
 
 def test_the_command_survives_a_kill_and_a_closed_terminal(train, output):
