@@ -28,10 +28,9 @@ def save_path(output: Path, run: int, step: int) -> Path:
 
 
 def saves_of(output: Path) -> list[Path]:
-    """The saves of the latest run that kept any, by step. Its result is `output` itself."""
-    found = _numbered(output, ".safetensors")
-    latest = max(found, default=0)
-    return found.get(latest, [])
+    """The saves of the latest run that left a save or samples, by step. `output` is its result."""
+    latest = next_run(output) - 1
+    return _numbered(output, ".safetensors").get(latest, [])
 
 
 def next_run(output: Path) -> int:
