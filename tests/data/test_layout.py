@@ -54,7 +54,12 @@ def test_pictures_of_masks_are_pictures(tmp_path):
     put(tmp_path, "hats/1_mask.png", "a hat and a mask")
     write(tmp_path, "mask/1.txt", "a mask")
     dataset = read_dataset(tmp_path, folders_as_bases=True)
-    assert names(dataset.pictures) == ["1_masks/1.png", "hats/1.png", "hats/1_mask.png", "mask/1.png"]
+    assert names(dataset.pictures) == [
+        "1_masks/1.png",
+        "hats/1.png",
+        "hats/1_mask.png",
+        "mask/1.png",
+    ]
 
 
 @pytest.mark.parametrize(
