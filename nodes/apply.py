@@ -1,5 +1,6 @@
 """Nodes that put an adapter on a model."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,6 +10,7 @@ from ..sba_core.adapter import Adapter, Window
 from .bridge import folders, inputs
 from .bridge.applied import Applied
 from .bridge.applying import hooks_for, put_on
+from .bridge.prompt_graph import sources, typed_text
 
 # Widgets keep their places: first the blocks that have a transformer in SDXL, and then the rest.
 TRANSFORMER_BLOCKS = {"input_blocks": (4, 5, 7, 8), "output_blocks": (0, 1, 2, 3, 4, 5)}
@@ -23,7 +25,13 @@ _last_loaded: WeakKeyDictionary[Any, dict[str | None, Adapter]] = WeakKeyDiction
 def _applied(node: Any, adapter: Adapter, values: dict[str, Any]) -> Applied:
     window = Window(values.get("start_percent", 0.0), values.get("end_percent", 1.0))
     node_id = node.hidden and node.hidden.unique_id
-    return Applied(adapter, inputs.read_controls(values), window, node_id=node_id)
+    controls = inputs.read_controls(values)
+    gate_prompt, graph = controls.gate_prompt, node.hidden and node.hidden.prompt
+    if gate_prompt and gate_prompt.text is None and graph and node_id in graph:
+        # It was encoded before this node, so no ear has heard it, but the graph may tell its words.
+        text = typed_text(graph, sources(graph, node_id).get("gate_prompt"))
+        controls = replace(controls, gate_prompt=gate_prompt._replace(text=text))
+    return Applied(adapter, controls, window, node_id=node_id)
 
 
 def _clip_output() -> Any:
@@ -54,7 +62,7 @@ class LoadSBAAdapter(_ReadsFile):
                 inputs.AdapterSocket.Output(tooltip="The file, without this node's settings."),
                 _clip_output(),
             ],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt],
         )
 
     @classmethod
@@ -81,7 +89,7 @@ class ApplySBAAdapter(io.ComfyNode):
                 *inputs.controls(with_clip=True),
             ],
             outputs=[io.Model.Output(tooltip="The model with the adapter."), _clip_output()],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt],
         )
 
     @classmethod
@@ -101,7 +109,7 @@ class CreateSBAHook(_ReadsFile):
             description="An adapter for one prompt or region only. Attach it with Cond Set Props.",
             inputs=[inputs.adapter_name(), *inputs.controls()],
             outputs=[io.Hooks.Output(tooltip="For Cond Set Props or Combine Hooks.")],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt],
         )
 
     @classmethod

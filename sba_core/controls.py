@@ -61,8 +61,8 @@ class Controls:
             return [Term(look, self, self.strength * slider) for look, slider in pairs]
         (look,) = adapter.looks
         if look.gate.rule == "softmax" and len(set(sliders)) == 1:  # They only scale it.
-            return [Term(look, self, self.strength * sliders[0])]
-        return [Term(look, self, self.strength * any(sliders), tuple(sliders))]
+            return [Term(look, self, self.strength * sliders[0], None, self.gate_override)]
+        return [Term(look, self, self.strength * any(sliders), tuple(sliders), self.gate_override)]
 
     def called(self, adapter: Adapter, positive: str | None, negative: str = "") -> list[bool]:
         """Which looks act on a prompt. For the negative prompt's rows, give both texts.
@@ -93,6 +93,7 @@ class Term:
     controls: Controls
     strength: float  # the controls' strength, times the look's slider
     basis_sliders: tuple[float, ...] | None = None  # None where they are all alike
+    basis_override: float = 0.0  # `gate_override`, where the sliders are the look's bases
 
     def scale(self, layer: str) -> float:
         return self.strength * self.controls.block_weights.get(block_of(layer), 1.0)

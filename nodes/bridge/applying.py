@@ -29,6 +29,7 @@ def put_on(model: Any, clip: Any, applied: Applied, notes: Sequence[str] = ()) -
     adapter = applied.adapter
     notes = [*notes, *remainder_notes(adapter)]
     notes += schedule_notes(applied.controls.terms(adapter), applied.window)
+    notes += _unheard_gate_prompt(applied)
     clip = hearing(clip)
     applied = replace(applied, ear=ear_of(clip) or applied.ear)
     replaced = [other for other in settings_on(model, adapter) if other.provisional]
@@ -59,6 +60,7 @@ def hooks_for(applied: Applied) -> Any:
     """HOOKS with the adapter. They can carry no host part."""
     notes = remainder_notes(applied.adapter)
     notes += _text_left_out(applied, "A hook has no CLIP; Load SBA Adapter has.")
+    notes += _unheard_gate_prompt(applied)
     for term in applied.controls.terms(applied.adapter):
         if not unet_strengths(term):
             continue
@@ -71,6 +73,16 @@ def hooks_for(applied: Applied) -> Any:
         notes.append(f"Left out: a part of {name} ({kinds}), which a hook can't merge.")
     _say(notes)
     return as_hooks(applied)
+
+
+def _unheard_gate_prompt(applied: Applied) -> list[str]:
+    prompt = applied.controls.gate_prompt
+    if not prompt or prompt.text is not None or not any(k.words for k in applied.adapter.looks):
+        return []
+    return [
+        "gate_prompt's words are unknown, so the sampler's own prompts call the looks. "
+        "Connect it straight from a CLIP Text Encode with typed text."
+    ]
 
 
 def _text_left_out(applied: Applied, remedy: str) -> list[str]:

@@ -63,19 +63,32 @@ class Guidance:
             self._prompts[cond["uuid"]] = prompts_of(cond["cross_attn"], pooled, ears)
 
         positives = conds.get("positive") or everything  # A custom guider may have other names.
+        self._second = self._text_of(conds.get("middle", []))  # DualCFGGuider's other positive
         self.cues = {cond["uuid"]: self._leading(cond) for cond in positives}
         self.positives = [cue for cues in self.cues.values() for cue in cues]
-        for kind in conds.keys() - {"positive"} if conds.get("positive") else ():
-            negatives = conds[kind]
-            conds[kind] = [copy for cond in negatives for copy in self._follow(cond, positives)]
+        if not conds.get("positive"):
+            return
+        for kind in conds.keys() - {"positive"}:
+            negatives, conds[kind] = conds[kind], []
+            unmatched = [cond for cond in positives if not _has_own(cond, negatives)]
+            for negative in negatives:
+                conds[kind] += self._follow(negative, positives, unmatched or positives)
 
-    def cue_for(self, prompt: Prompt, hooks: dict[Applied, Any], negative: str = "") -> Cue:
+    def _text_of(self, conds: list[Cond]) -> str:
+        prompts = [prompt for cond in conds for prompt in self._prompts[cond["uuid"]]]
+        return ", ".join(prompt.text for prompt in prompts if prompt.text)
+
+    def _cue_for(self, prompt: Prompt, hooks: dict[Applied, Any], negative: str = "") -> Cue:
         called = {a: a.called(prompt.text, negative) for a in (*self.on_model, *hooks)}
         return Cue(prompt, called, hooks)
 
     def _leading(self, positive: Cond) -> list[Cue]:
-        hooks = _hooks_on(positive)
-        return [self.cue_for(prompt, hooks) for prompt in self._prompts[positive["uuid"]]]
+        cues = []
+        for prompt in self._prompts[positive["uuid"]]:
+            if prompt.text is not None and self._second:
+                prompt = prompt._replace(text=f"{prompt.text}, {self._second}")
+            cues.append(self._cue_for(prompt, _hooks_on(positive)))
+        return cues
 
     def _following(self, negative: Cond, positive: Cond) -> list[Cue]:
         leading, own = self.cues[positive["uuid"]], self._prompts[negative["uuid"]]
@@ -83,13 +96,18 @@ class Guidance:
         for row in range(max(len(leading), len(own))):
             lead = leading[row % len(leading)]
             hooks = lead.hooks | _hooks_on(negative)
-            cues.append(self.cue_for(lead.prompt, hooks, own[row % len(own)].text or ""))
+            cues.append(self._cue_for(lead.prompt, hooks, own[row % len(own)].text or ""))
         return cues
 
-    def _follow(self, negative: Cond, positives: list[Cond]) -> list[Cond]:
-        """Gives a negative its cues. Returns it, or the copies that take its place."""
+    def _follow(self, negative: Cond, positives: list[Cond], unmatched: list[Cond]) -> list[Cond]:
+        """Gives a negative its cues. Returns it, or the copies that take its place.
+
+        `unmatched` are the positives whose region has no negative of its own.
+        """
         if _has_place(negative):
             positives = [max(positives, key=lambda positive: _same_place(negative, positive))]
+        else:
+            positives = unmatched
         cues = [self._following(negative, positive) for positive in positives]
         if _has_place(negative) or not self._needs_copies(cues, positives):
             self.cues[negative["uuid"]] = cues[0]
@@ -126,6 +144,11 @@ def _has_place(cond: Cond) -> bool:
     return "area" in cond or "mask" in cond or "default" in cond
 
 
+def _has_own(positive: Cond, negatives: list[Cond]) -> bool:
+    """Whether it has an area, to which the host would add no copy of the negative."""
+    return _has_area(positive) and any(_same_place(cond, positive)[0] for cond in negatives)
+
+
 def _same_place(negative: Cond, positive: Cond) -> tuple[bool, bool]:
     """Orders positives for a negative with a region: the same region, and then the whole."""
     same = all(_equal(negative.get(key), positive.get(key)) for key in ("area", "mask", "default"))
@@ -140,8 +163,13 @@ def _equal(one: Any, other: Any) -> bool:
 
 def _placed_as(negative: Cond, positive: Cond) -> Cond:
     """A copy of the negative that counts just where, when and as much as the positive does."""
-    taken = (*PLACE, "control", "hooks") if _has_area(positive) else PLACE  # as the host's copies
-    copy = {key: positive[key] for key in taken if key in positive} | negative
+    taken = list(PLACE)
+    if _has_area(positive):  # as in the host's own copies
+        taken += ["control", "hooks"]
+    elif positive.get("control_apply_to_uncond") and not negative.get("control"):
+        taken.append("control")
+    copy = {key: value for key, value in negative.items() if key not in taken}
+    copy |= {key: positive[key] for key in taken if key in positive}
     copy["uuid"] = uuid.uuid4()
     copy["strength"] = negative.get("strength", 1.0) * positive.get("strength", 1.0)
     starts = [cond[key] for cond in (negative, positive) for key in STARTS if key in cond]

@@ -8,14 +8,13 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import comfy.sd
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...sba_core.controls import Prompt
 from ...sba_core.errors import SBAError
 from ...sba_core.phrasebook import Phrasebook, Signs, read, signs_of
-
-ENCODE = "encode_token_weights"
 
 Tokens = dict[str, list[list[tuple[Any, ...]]]]
 """For each text encoder, chunks of (token, weight)."""
@@ -42,16 +41,50 @@ class Ear:
         return ", ".join(dict.fromkeys(texts))
 
 
+class HearingClip(comfy.sd.CLIP):
+    """A CLIP that tells its ear of each prompt. Its clones do too, and its siblings don't.
+
+    An object patch on the encoder would be lost where the host clones a CLIP without dynamic VRAM.
+    """
+
+    def __init__(self, clip: Any) -> None:
+        vars(self).update(vars(clip))
+
+    def clone(self, *args: Any, **kwargs: Any) -> "HearingClip":
+        return HearingClip(super().clone(*args, **kwargs))
+
+    def encode_from_tokens(
+        self, tokens: Tokens, return_pooled: Any = False, return_dict: bool = False
+    ) -> Any:
+        output = super().encode_from_tokens(tokens, return_pooled, True)
+        self._note(tokens, output["cond"], output["pooled_output"])
+        if return_dict:
+            return output
+        return (output["cond"], output["pooled_output"]) if return_pooled else output["cond"]
+
+    def encode_from_tokens_scheduled(self, tokens: Tokens, *args: Any, **kwargs: Any) -> Any:
+        conditioning = super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
+        if self.use_clip_schedule:  # The host then skips `encode_from_tokens`.
+            for context, options in conditioning:
+                self._note(tokens, context, options["pooled_output"])
+        return conditioning
+
+    def _note(self, tokens: Tokens, context: Tensor, pooled: Tensor | None) -> None:
+        ear = ear_of(self)
+        text = ear.text_of(tokens) if ear else None
+        if ear and text is not None and pooled is not None:
+            ear.contexts.add(signs_of(context[0]), text)
+            _ears_by_pooled[pooled] = ear
+
+
 def hearing(clip: Any) -> Any:
-    """A CLIP that has an ear. Its clones keep it, and its siblings don't get it."""
-    if clip is None or ear_of(clip):
+    """The CLIP with an ear. `clip` may be None."""
+    if clip is None or isinstance(clip, HearingClip):
         return clip
-    ear = Ear()
-    clone = clip.clone()
+    clone, ear = HearingClip(clip.clone()), Ear()
     clone.tokenizer = copy.copy(clip.tokenizer)
     clone.tokenizer.tokenize_with_weights = _tokenizing(clip.tokenizer.tokenize_with_weights, ear)
     clone.tokenizer.sba_ear = ear
-    clone.patcher.add_object_patch(ENCODE, _encoding(clip.patcher.get_model_object(ENCODE), ear))
     return clone
 
 
@@ -83,19 +116,6 @@ def _tokenizing(tokenize: Callable[..., Tokens], ear: Ear) -> Callable[..., Toke
         for chunks in tokens.values():
             ear.tokens.add(_signs(chunks), text)
         return tokens
-
-    return noting
-
-
-def _encoding(encode: Callable[[Tokens], Any], ear: Ear) -> Callable[[Tokens], Any]:
-    def noting(tokens: Tokens) -> Any:
-        output = encode(tokens)
-        context, pooled = output[:2]
-        text = ear.text_of(tokens)
-        if text is not None and pooled is not None:
-            ear.contexts.add(signs_of(context[0]), text)
-            _ears_by_pooled[pooled] = ear
-        return output
 
     return noting
 

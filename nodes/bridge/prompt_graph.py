@@ -5,6 +5,7 @@ from typing import Any
 from ...sba_core.storage import digest
 
 Prompt = dict[str, dict[str, Any]]
+ENCODERS = {"CLIPTextEncode": ("text",), "CLIPTextEncodeSDXL": ("text_g", "text_l")}
 
 
 def sources(prompt: Prompt, node_id: str) -> dict[str, str]:
@@ -14,6 +15,13 @@ def sources(prompt: Prompt, node_id: str) -> dict[str, str]:
         if isinstance(value, list) and len(value) == 2 and str(value[0]) in prompt:
             found[name] = str(value[0])
     return found
+
+
+def typed_text(prompt: Prompt, node_id: str | None) -> str | None:
+    """What is typed in this node, if it is one of the host's text encoders."""
+    node = prompt.get(node_id or "", {})
+    texts = [node["inputs"].get(name) for name in ENCODERS.get(node.get("class_type", ""), ())]
+    return ", ".join(texts) if texts and all(isinstance(text, str) for text in texts) else None
 
 
 def ancestors(prompt: Prompt, node_id: str) -> list[str]:

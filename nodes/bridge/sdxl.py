@@ -12,7 +12,7 @@ from torch import Tensor
 from ...sba_core.adapter import Adapter, Linears, linears_of
 from ...sba_core.errors import SBAError
 from ...sba_core.gates.study import EmbedTime
-from ...sba_core.sdxl import FAMILY, z_of
+from ...sba_core.sdxl import FAMILY
 
 SIZE_FEATURES = 256  # After the pooled text, `y` holds this many for each size or score.
 
@@ -59,12 +59,6 @@ def check_patcher(adapter: Adapter, patcher: Any) -> None:
 def embed_time(unet: Any, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
     """By the live time MLP, which a LoRA may have patched."""
     return unet.time_embed(timestep_embedding(timesteps.float(), unet.model_channels).to(dtype))
-
-
-def z_of_call(model: Any, timesteps: Tensor, y: Tensor) -> Tensor:
-    """On the timesteps' device. On a GPU, `y` arrives on the CPU."""
-    time = embed_time(unet_of(model), timesteps, dtype_of(model))
-    return z_of(time, y[:, : pooled_width(model)])
 
 
 def time_embedder(patcher: Any) -> EmbedTime:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import comfy.sd
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -19,7 +18,7 @@ from ...sba_core.lora.host_parts import amount_of, text_strengths
 from . import weight_patches
 from .applied import Applied
 from .guidance import Cond
-from .hearing import Tokens, ear_of
+from .hearing import HearingClip, Tokens, ear_of
 
 CHUNK = 77  # tokens
 MAX_VARIANTS = 20  # that are kept of one prompt; a Basis Sheet may need 18
@@ -30,7 +29,7 @@ Called = Mapping[Applied, Sequence[bool]]
 _encodings = WeakIdKeyDictionary()  # by the pooled text that each gave
 
 
-class _ClipWithParts(comfy.sd.CLIP):
+class _ClipWithParts(HearingClip):
     """Its patcher has every look's part. Each prompt gets a clone that has only those it calls."""
 
     def __init__(self, clip: Any, applied: Sequence[Applied]) -> None:
@@ -69,7 +68,7 @@ class _ClipWithParts(comfy.sd.CLIP):
         return called
 
     def under(self, called: Called) -> Any:
-        """A plain CLIP with just these looks' parts."""
+        """A CLIP with just these looks' parts."""
         clip = super().clone()
         amounts = dict.fromkeys(weight_patches.owners(clip.patcher), 0.0)
         for applied, looks in called.items():

@@ -39,7 +39,7 @@ def _by_basis(term: Term, gate_curve: dict[str, Any]) -> np.ndarray:
     """Each basis's part of the look's gain, `[K, places]`."""
     logits = torch.tensor(gate_curve["logits"])
     sliders = torch.tensor(term.basis_sliders) if term.basis_sliders else None
-    rule = term.look.gate.rule, sliders, term.controls.gate_override
+    rule = term.look.gate.rule, sliders, term.basis_override
     parts = formula.shares(logits, *rule) * formula.gain(logits, *rule)[:, None]
     places = [progress_at(timestep) for timestep in gate_curve["timesteps"]]
     return np.stack([np.interp(PLACES, places, part) for part in parts.nan_to_num().T.numpy()])

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ..bridge.prompt_graph import Prompt, sources, users
+from ..bridge.prompt_graph import ENCODERS, Prompt, sources, typed_text, users
 
-ENCODERS = {"CLIPTextEncode": ("text",), "CLIPTextEncodeSDXL": ("text_g", "text_l")}
 HEARING = ("LoadSBAAdapter", "ApplySBAAdapter", "MixLoRAsAsSBA", "TrainSBAAdapter")
 CLIP_LOADERS = ("CheckpointLoaderSimple", "DualCLIPLoader", "LoadSBADemoModel")
 KEEP_WORDS = (
@@ -55,14 +54,14 @@ def _downstream(prompt: Prompt, node_id: str) -> list[str]:
 def _behind(prompt: Prompt, node_id: str, name: str) -> list[str | None]:
     """The texts in the conditioning that comes to this input."""
     source, output = prompt[node_id]["inputs"][name]
-    kind, inputs = prompt[source]["class_type"], prompt[source]["inputs"]
+    kind = prompt[source]["class_type"]
     if kind == "ConditioningZeroOut":
         return [None]
     if kind in ENCODERS:
-        texts = [inputs.get(widget) for widget in ENCODERS[kind]]
-        if not all(isinstance(text, str) for text in texts):
+        text = typed_text(prompt, source)
+        if text is None:
             raise _Unknown
-        return [", ".join(texts) if _is_heard(prompt, source) else None]
+        return [text if name == "gate_prompt" or _is_heard(prompt, source) else None]
     if not kind.startswith(KEEP_WORDS):
         raise _Unknown
     found = []

@@ -28,6 +28,7 @@ class Attached:
     adapter: Adapter
     controls: Controls = field(default_factory=Controls)
     window: Window = field(default_factory=Window)
+    was_attached: bool = False
 
     def set(
         self,
@@ -42,6 +43,8 @@ class Attached:
         end_percent: float | None = None,
     ) -> None:
         """What is left out stays as it is. After an error, everything does."""
+        if self.was_attached and self not in self.hooks.entries:
+            raise SBAError(f"{self.adapter.name} has been detached. Attach it again.")
         changes = _given(strength=strength, gate_override=gate_override)
         if sliders is not None:
             changes["sliders"] = self._sliders(sliders)
@@ -58,6 +61,7 @@ class Attached:
         if start_percent is not None or end_percent is not None:
             report_schedule(self.adapter, self.window)
         self.hooks.put(self, self.adapter, controls, self.window)
+        self.was_attached = True
 
     def detach(self) -> None:
         """Removes this adapter, and leaves any others."""
@@ -140,6 +144,8 @@ def listen(pipeline: Any) -> None:
     """Lets a pipeline's prompts call the looks on its UNet. `attach` does this for its own."""
     if hasattr(pipeline, "encode_prompt"):
         hooks = Hooks.of(pipeline.unet)
+        if not hooks.entries:
+            raise SBAError("This pipeline's UNet has no adapter. Call attach before listen.")
         hooks.listener.listen_to(pipeline, partial(_settings_on, hooks))
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from .. import metadata as keys
 from ..adapter import WHOLE, Adapter, Layer, Look, Window
@@ -87,11 +86,6 @@ def export(planned: Plan, sampler: Sampler) -> Outcome:
     if not losses:
         raise SBAError("\n".join(lines))
     return Outcome(lines + planned.skipped, max(losses), len(losses) < len(planned.files))
-
-
-def kohya_tensors(lora: Look) -> dict[str, Tensor]:
-    """Of a look's layers with their first basis, as a LoRA file holds them."""
-    return as_tensors(_parts_of(lora))
 
 
 def _write(path: Path, target: Target, sampler: Sampler) -> tuple[float, list[str]]:

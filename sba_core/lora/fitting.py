@@ -55,16 +55,16 @@ class Target:
     def is_lora(self) -> bool:
         """Whether it is the same linear map at every step and for every prompt."""
         look, overridden = self.term.look, self.term.controls.gate_override == 1
-        steady_gate = overridden or not look.gated or look.gate.weight is None
+        steady_gate = self.term.basis_override == 1 or not look.gated or look.gate.weight is None
         steady_amount = self.window.whole and (look.window.whole or overridden or not self.called)
         return not look.layers or (look.activation == "none" and steady_gate and steady_amount)
 
     def mixes(self, z: Tensor, timestep: float) -> Iterator[tuple[str, Tensor, float]]:
         """For each layer, its name, its M `[1, r, r]` or `[1, r]`, and its `amount · gain`."""
-        look, controls = self.term.look, self.term.controls
+        look = self.term.look
         values = self.term.basis_sliders
         sliders = None if values is None else torch.tensor(values).float()
-        steering = look.gate.logits(z), look.gate.rule, sliders, controls.gate_override
+        steering = look.gate.logits(z), look.gate.rule, sliders, self.term.basis_override
         alphas = formula.shares(*steering)
         gains = (formula.gain(*steering)[:, 0] * self.amount(timestep)).tolist()
         for place, (name, layer) in enumerate(look.layers.items()):

@@ -103,5 +103,5 @@ def _strength(term: Term) -> float:
         return term.strength
     sliders = torch.tensor(term.basis_sliders).float()
     even = torch.zeros_like(sliders)
-    gain = formula.gain(even, "softmax", sliders, term.controls.gate_override)
+    gain = formula.gain(even, "softmax", sliders, term.basis_override)
     return term.strength * float(gain)

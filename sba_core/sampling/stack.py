@@ -80,7 +80,7 @@ class _SteeredGate:
 
     def __init__(self, term: Term, device: torch.device) -> None:
         self.gate = term.look.gate.to(device)
-        self.override = term.controls.gate_override
+        self.override = term.basis_override
         prompt, sliders = term.controls.gate_prompt, term.basis_sliders
         self.pooled = None if prompt is None else prompt.pooled.to(device)
         self.sliders = None if sliders is None else torch.tensor(sliders).float().to(device)

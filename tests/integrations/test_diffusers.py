@@ -133,6 +133,11 @@ def test_the_handle_changes_settings_between_pictures(pipeline):
     assert 0 < (late - base).norm() < (expected - base).norm() / 2
     handle.set(strength=0)
     assert torch.equal(latents_of(pipeline), base)
+    detach(pipeline)
+    with pytest.raises(SBAError, match="detached"):
+        handle.set(strength=1)
+    with pytest.raises(SBAError, match="attach before listen"):
+        listen(pipeline)
 
 
 @pytest.mark.parametrize(

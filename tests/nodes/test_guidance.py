@@ -75,17 +75,48 @@ def test_each_region_is_drawn_as_its_prompt_alone_would_be(demo, comfy, loaded, 
     check_halves(both, *alone, demo.sample(demo.model, positive, negative, **ONCE))
 
 
-def test_areas_get_the_negatives_that_the_host_would_give_them(demo, comfy, adapter, loaded):
+@pytest.mark.parametrize("paired", [False, True])
+def test_areas_get_the_negatives_that_the_host_would_give_them(
+    demo, comfy, adapter, loaded, paired
+):
     """With looks too weak to see, the copies of the negative must change nothing."""
-    model, text = loaded
-    (area,) = comfy.ConditioningSetArea(
-        conditioning=text("a star, fox"), width=64, height=128, strength=2.0
-    )
-    prompts, faint = (text("a heart, owl") + area, text("ugly")), demo.load(adapter, strength=1e-6)
+
+    def in_area(prompt):
+        place = {"width": 64, "height": 128, "strength": 2.0}
+        return comfy.ConditioningSetArea(conditioning=text(prompt), **place)[0]
+
+    _, text = loaded
+    negative = text("ugly") + (in_area("a green circle") if paired else [])
+    prompts = text("a heart, owl") + in_area("a star, fox"), negative
     base = demo.sample(demo.model, *prompts, side=128, **ONCE)
-    torch.testing.assert_close(
-        demo.sample(faint, *prompts, side=128, **ONCE), base, atol=1e-3, rtol=0
-    )
+    faint = demo.sample(demo.load(adapter, strength=1e-6), *prompts, side=128, **ONCE)
+    torch.testing.assert_close(faint, base, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("place", [{"area": (8, 4, 0, 0)}, {"mask": torch.ones(1, 8, 8)}])
+def test_a_copy_of_the_negative_has_the_controlnet_of_its_region(demo, comfy, loaded, place):
+    model, text = loaded
+    convert = demo.host("sampler_helpers").convert_cond
+    (whole,), (region,), (negative,) = (convert(text(words)) for words in ("owl", "fox", "ugly"))
+    if "area" in place:  # Apply ControlNet on the background's pair
+        whole["control"] = negative["control"] = "pose"
+    else:  # the older node, on the region's positive only
+        region |= {"control": "pose", "control_apply_to_uncond": True}
+    conds = {"positive": [whole, region | place], "negative": [negative]}
+    applied = comfy.pack("nodes.bridge.patching").applied_on(model)
+    comfy.pack("nodes.bridge.guidance").Guidance(conds, applied)
+    controls = [[cond.get("control") for cond in conds[kind]] for kind in conds]
+    assert controls[0] == controls[1]
+
+
+def test_both_positives_of_a_dual_guider_call_looks(demo, comfy, loaded):
+    model, text = loaded
+    convert = demo.host("sampler_helpers").convert_cond
+    prompts = {"positive": "a heart", "middle": "fox", "negative": ""}
+    conds = {kind: convert(text(words)) for kind, words in prompts.items()}
+    (applied,) = comfy.pack("nodes.bridge.patching").applied_on(model)
+    cues = comfy.pack("nodes.bridge.guidance").Guidance(conds, [applied]).cues
+    assert [cue.called[applied] for (cue,) in cues.values()] == [[False, True]] * 3
 
 
 def test_prompts_that_take_turns_each_bring_their_looks(demo, comfy, loaded):

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from PIL import Image
 
 from sba_core.adapter import Window
 from tests.adapters import assert_same_effect
@@ -77,6 +78,38 @@ def test_words_are_heard_through_concat_and_through_another_packs_own_dict(
     check_calls(demo, looks, model, rebuilt, ["ink"])
 
 
+def test_words_are_heard_where_the_host_gives_a_clone_another_encoder(demo, looks, loaded):
+    """As Set CLIP Hooks does under dynamic VRAM: the patcher's model doesn't encode."""
+    model, heard = loaded
+    clone = heard.clone()
+    clone.patcher = real_clip().patcher
+    check_calls(demo, looks, model, demo.text("a heart, pink", clone), ["pink"])
+
+
+def test_gate_prompt_calls_looks_from_a_text_encoder_before_the_node(server):
+    """The node's own CLIP can't encode that prompt, so its words come from the graph."""
+
+    def picture(**inputs):
+        load = {"model": ["1", 0], "adapter_name": "demo_looks.safetensors", "strength": 1}
+        load |= {"gate_override": 0, "start_percent": 0, "end_percent": 1, "gate_prompt": ["2", 0]}
+        sampling = {"model": ["3", 0], "positive": ["4", 0], "negative": ["4", 0], "seed": 0}
+        sampling |= {"latent_image": ["5", 0], "steps": 1, "cfg": 1, "denoise": 1}
+        nodes = {
+            "1": ("LoadSBADemoModel", {}),
+            "2": ("CLIPTextEncode", {"clip": ["1", 1], "text": "fox"}),
+            "3": ("LoadSBAAdapter", load | inputs),
+            "4": ("CLIPTextEncode", {"clip": ["1", 1], "text": "a star"}),
+            "5": ("EmptyLatentImage", {"width": 64, "height": 64, "batch_size": 1}),
+            "6": ("KSampler", sampling | {"sampler_name": "euler", "scheduler": "normal"}),
+            "7": ("VAEDecode", {"samples": ["6", 0], "vae": ["1", 2]}),
+            "8": ("PreviewImage", {"images": ["7", 0]}),
+        }
+        prompt = {n: {"class_type": kind, "inputs": given} for n, (kind, given) in nodes.items()}
+        return Image.open(server.pictures(server.run(prompt))[0]).tobytes()
+
+    assert picture() == picture(always_on="2") != picture(basis_2=0)
+
+
 def test_each_encoder_may_have_its_own_text(demo, comfy, looks, loaded):
     model, heard = loaded
     (positive,) = comfy.CLIPTextEncodeSDXL(clip=heard, text_g=f"{TAGS}, pink", text_l="ink")
@@ -128,6 +161,11 @@ def test_gate_override_brings_in_a_look_that_is_not_called(demo, comfy):
     with demo.literally(adapter, strength=0.25):
         expected = demo.sample(demo.model)
     assert_same_effect(demo.draw(model, heard, demo.prompt), expected, demo.base)
+
+
+def test_gate_override_leaves_each_of_several_looks_its_own_gate(demo, adapter):
+    forced, on = demo.load(adapter, gate_override=1.0), demo.load(adapter, always_on="1, 2, 3, 4")
+    assert torch.equal(demo.sample(forced), demo.sample(on))
 
 
 def test_a_looks_own_window_is_its_part_of_the_schedule(demo):
