@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from .. import metadata as keys
 from ..errors import SBAError
+from ..file_format import VERSION
 from ..storage import parse_json, partial_files, read_header
 from .saves import saves_folder
 from .state import state_path
@@ -61,9 +62,14 @@ def run_of(adapter: Path) -> str | None:
     return _metadata(adapter).get(keys.RUN)
 
 
-def step_of(adapter: Path) -> int:
-    """The step at which a run wrote this file."""
-    return _count(parse_json(_metadata(adapter).get(keys.STEPS)))
+def is_save_of(adapter: Path, run_id: str, step: int) -> bool:
+    """Whether the file holds what this run would write at this step.
+
+    One of an older version doesn't: its look has no words, and so acts on every prompt.
+    """
+    metadata = _metadata(adapter)
+    is_current = metadata.get(keys.VERSION) == VERSION
+    return is_current and metadata.get(keys.RUN) == run_id and _step(metadata) == step
 
 
 def is_unfinished(adapter: Path, run_id: str) -> bool:
@@ -73,7 +79,11 @@ def is_unfinished(adapter: Path, run_id: str) -> bool:
     settings = parse_json(metadata.get(keys.TRAINING))  # where version 1 has its length
     if isinstance(settings, dict):
         planned = settings.get("steps")
-    return metadata.get(keys.RUN) == run_id and step_of(adapter) < _count(planned)
+    return metadata.get(keys.RUN) == run_id and _step(metadata) < _count(planned)
+
+
+def _step(metadata: dict[str, str]) -> int:
+    return _count(parse_json(metadata.get(keys.STEPS)))
 
 
 def _count(value: object) -> int:

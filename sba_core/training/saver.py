@@ -6,7 +6,7 @@ from ..file_format import save_adapter
 from ..storage import replacing
 from . import saves
 from .job import Job, Report, log
-from .output import is_unfinished, run_of, step_of
+from .output import is_save_of, is_unfinished
 from .state import State, state_path, write_state
 
 
@@ -41,8 +41,7 @@ class Saver:
     def finish(self, adapter: Adapter, state: State, divergence: str | None) -> None:
         """Saves a finished run. One that has diverged replaces no finished adapter."""
         record, step = state.record, len(state.losses)
-        again = run_of(self.output) == record.id and step_of(self.output) == step
-        if self.is_held(state) and not again:
+        if self.is_held(state) and not is_save_of(self.output, record.id, step):
             if divergence:
                 aside = saves.save_path(self.output, record.number, step)
                 save_adapter(adapter, aside)

@@ -127,6 +127,16 @@ def test_a_0_1_0_folder_run_goes_on_as_one_look_under_its_gate(host, tmp_path):
     assert_same_files(whole, broken)
 
 
+def test_a_finished_0_1_0_adapter_is_kept_when_its_workflow_runs_again(host, tmp_path):
+    output = released("trigger", tmp_path)
+    tensors, metadata = read_tensors(output)
+    write_tensors(output, tensors, metadata | {"sba.training": '{"steps": 4}'})
+    always_on = output.read_bytes()
+    run(host, read_dataset(RELEASE / "data", "sks style"), output, "resume", rank=1, steps=4)
+    assert load_adapter(output).looks[0].words == "sks style"
+    assert (tmp_path / "trigger.saves/trigger-finished-1.safetensors").read_bytes() == always_on
+
+
 def test_a_0_1_0_run_keeps_its_default_length_and_is_checked_too(host, tmp_path):
     dataset, output = read_dataset(RELEASE / "data", "sks style"), released("trigger", tmp_path)
     with pytest.raises(SBAError, match="captions have changed"):
