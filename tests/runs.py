@@ -5,15 +5,14 @@ from types import SimpleNamespace
 
 import torch
 
-from sba_core.data.cache import Cache
 from sba_core.data.dataset import read_dataset
-from sba_core.data.examples import encode_dataset
 from sba_core.demo import styles
 from sba_core.file_format import load_adapter
 from sba_core.training.evaluation import AdaptedModel, fixed_noise_loss
 from sba_core.training.job import Job
 from sba_core.training.run import train
 from sba_core.training.settings import Settings
+from tests.folders import encoded
 
 QUICK = {"steps": 6, "rank": 2, "resolution": 64, "samples": 0}
 
@@ -67,11 +66,6 @@ def altered(host, spoil=None, denoiser=None, **parts):
     kept = {name: getattr(host, name) for name in names}
     changed = replace(original, predict=predict, **denoiser or {})
     return SimpleNamespace(**kept | parts, denoiser=lambda _: changed)
-
-
-def encoded(host, folder, side=64, **reading):
-    cache = Cache(folder.parent / "cache", host)
-    return encode_dataset(read_dataset(folder, **reading), cache, side, 0, Watcher().progress)
 
 
 def loss_on(host, folder, adapter, controls=None, side=128, **reading):

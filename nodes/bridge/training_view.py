@@ -89,9 +89,8 @@ class TrainingView(logging.Handler):
         if report.step:
             self._verdict = report.verdict
         self.sheet = report.sheet() if report.samples else None
-        if (
-            self.sheet
-        ):  # The host goes on showing its last preview, so the last samples are one too.
+        if self.sheet:
+            # The host goes on showing its last preview, so the last samples are one too.
             self._bar = comfy.utils.ProgressBar(1)
             self._bar.update_absolute(1, preview=("JPEG", self.sheet, PREVIEW_SIDE))
             self._stage = ""

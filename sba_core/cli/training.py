@@ -20,6 +20,7 @@ from ..integrations.diffusers_unet import z_width
 from ..lora.host_parts import sides_of
 from ..lora.mixing import read_looks
 from ..lora.parts import UP, is_plain_lora
+from ..sdxl import FAMILY
 from ..storage import read_header
 from ..training import run
 from ..training.evaluation import AdaptedModel, fixed_noise_loss
@@ -47,12 +48,22 @@ def train(args: argparse.Namespace) -> None:
         if process.is_main_process:  # A large folder takes a while to read.
             run.check_output(args.output, if_exists, as_flag)
         start_from = _read_start(args.start_from) if args.start_from else None
-        reading = args.trigger, args.folders_as_bases, args.regularisation
-        dataset = read_dataset(args.data, *reading, cache=args.cache)
-        host = partial(_host_with, args)
-        files = args.output, args.cache, if_exists
+        dataset = read_dataset(
+            args.data, args.trigger, args.folders_as_bases, args.regularisation, args.cache
+        )
+        job = Job(
+            host=partial(_host_with, args),
+            data=dataset,
+            settings=settings,
+            output=args.output,
+            cache_folder=args.cache,
+            if_exists=if_exists,
+            start_from=start_from,
+            processes=processes,
+            spell=as_flag,
+        )
         with console.open():
-            run.train(Job(host, dataset, settings, *files, start_from, processes, as_flag), console)
+            run.train(job, console)
     finally:
         process.destroy_process_group()
     if process.is_main_process:
@@ -72,7 +83,7 @@ def evaluate(args: argparse.Namespace) -> None:
     denoiser = host.denoiser(compute_dtype(settings.precision, host.device))
     model = AdaptedModel(denoiser, adapter)
     if adapter:
-        adapter.check_fits("sdxl", denoiser.linears, z_width(denoiser.unet))
+        adapter.check_fits(FAMILY, denoiser.linears, z_width(denoiser.unet))
         _say_what_is_not_scored(adapter, model, examples)
     scoring = partial(console.progress, "Scoring")
     loss = fixed_noise_loss(examples, cache, denoiser, model, scoring)

@@ -20,7 +20,7 @@ LAYOUT = 1  # Raise it when pictures or captions come to be prepared in another 
 PROBE_TEXT = "a photo of a red fox in the snow, 1girl, masterpiece, oil painting!"
 
 Counter = Callable[[int, int], None]  # done, total
-Job = tuple[PictureFile, Size]  # a file and its bucket
+Fitting = tuple[PictureFile, Size]  # a file and its bucket
 
 
 class Encoders(Protocol):
@@ -85,12 +85,12 @@ class Cache:
         return key
 
     def add_pictures(
-        self, jobs: Sequence[Job], count: Counter, mirrored: bool = False
+        self, fittings: Sequence[Fitting], count: Counter, mirrored: bool = False
     ) -> list[str]:
         """The key of each picture's latent. Files are decoded while the VAE works."""
         side = ["mirrored"] if mirrored else []
-        keys = [digest(self._vae, file.digest, bucket, *side) for file, bucket in jobs]
-        missing = self._missing(keys, jobs, "latent")
+        keys = [digest(self._vae, file.digest, bucket, *side) for file, bucket in fittings]
+        missing = self._missing(keys, fittings, "latent")
         loaded = _read_ahead(_load_pixels, missing.values())
         for done, (key, pixels) in enumerate(zip(missing, loaded, strict=True), 1):
             # A VAE is not symmetric, so it is the picture that is mirrored, and not its latent.
@@ -99,10 +99,10 @@ class Cache:
             count(done, len(missing))
         return keys
 
-    def add_masks(self, jobs: Sequence[Job], count: Counter) -> list[str]:
+    def add_masks(self, fittings: Sequence[Fitting], count: Counter) -> list[str]:
         """The key of each mask, cropped to its picture's bucket."""
-        keys = [digest(LAYOUT, "mask", file.digest, bucket) for file, bucket in jobs]
-        missing = self._missing(keys, jobs, "mask")
+        keys = [digest(LAYOUT, "mask", file.digest, bucket) for file, bucket in fittings]
+        missing = self._missing(keys, fittings, "mask")
         loaded = _read_ahead(_load_mask, missing.values())
         for done, (key, mask) in enumerate(zip(missing, loaded, strict=True), 1):
             self._write(key, "A mask", mask=mask)
@@ -112,9 +112,11 @@ class Cache:
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
 
-    def _missing(self, keys: list[str], jobs: Sequence[Job], tensor: str) -> dict[str, Job]:
-        pairs = zip(keys, jobs, strict=True)
-        return {key: job for key, job in pairs if not self._shape(key, tensor)}
+    def _missing(
+        self, keys: list[str], fittings: Sequence[Fitting], tensor: str
+    ) -> dict[str, Fitting]:
+        pairs = zip(keys, fittings, strict=True)
+        return {key: fitting for key, fitting in pairs if not self._shape(key, tensor)}
 
     def _shape(self, key: str, tensor: str) -> list[int] | None:
         """A cached tensor's shape, from the header. None if its file is absent or cut short."""
@@ -143,13 +145,13 @@ def _load_mask(file: PictureFile, bucket: Size) -> Tensor:
 
 
 def _read_ahead(
-    load: Callable[[PictureFile, Size], Tensor], jobs: Iterable[Job]
+    load: Callable[[PictureFile, Size], Tensor], fittings: Iterable[Fitting]
 ) -> Iterator[Tensor]:
-    """Each job's result in order, with only a few in memory. `Executor.map` would hold them all."""
+    """Each file's result in order, with only a few in memory. `Executor.map` would hold them all."""
     with ThreadPoolExecutor(READERS) as pool:
         pending: deque[Future[Tensor]] = deque()
-        for job in jobs:
-            pending.append(pool.submit(load, *job))
+        for fitting in fittings:
+            pending.append(pool.submit(load, *fitting))
             if len(pending) > READERS:
                 yield pending.popleft().result()
         for future in pending:

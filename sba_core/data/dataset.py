@@ -200,9 +200,18 @@ class _Folder:
             remedy = "give a trigger word" if is_subject else "name its folder like 1_cat"
             raise SBAError(f"it has no caption. Add {file.path.stem}.txt, or {remedy}.")
         return Picture(
-            file.path, file.size, file.digest, name, written, caption, kept_tags, subset.repeats,
-            look, mask, record=file.record,
-        )  # fmt: skip
+            path=file.path,
+            size=file.size,
+            digest=file.digest,
+            record=file.record,
+            name=name,
+            written=written,
+            caption=caption,
+            kept_tags=kept_tags,
+            repeats=subset.repeats,
+            look=look,
+            mask=mask,
+        )
 
     def _written_caption(self, picture: Path, stand_in: str) -> str:
         """Its caption on one line, or `stand_in` if it has none."""

@@ -47,7 +47,6 @@ class Examples:
     train: list[Example]
     identity: str  # of the pictures and captions, whatever encoded them
     held_out: list[Example] = field(default_factory=list)
-    trigger: str = ""
     look_identities: dict[str, str] = field(default_factory=dict)  # if each subfolder is a look
 
     def __post_init__(self) -> None:
@@ -59,7 +58,7 @@ class Examples:
         for name, own_identity in self.look_identities.items():
             train = [e for e in self.train if e.look == name or e.regularising]
             held_out = [e for e in self.held_out if e.look == name]
-            looks[name] = Examples(self.cache, train, own_identity, held_out, self.trigger)
+            looks[name] = Examples(self.cache, train, own_identity, held_out)
         return looks or {"": self}
 
     def some(self, limit: int) -> list[Example]:
@@ -90,19 +89,21 @@ def encode_dataset(
     buckets = {picture: bucket_for(picture.size, resolution) for picture in pictures}
     _warn(dataset, buckets)
 
-    jobs = list(buckets.items())
-    latents = cache.add_pictures(jobs, partial(progress, "Encoding pictures"))
-    mirrors = [""] * len(jobs)
+    fittings = list(buckets.items())
+    latents = cache.add_pictures(fittings, partial(progress, "Encoding pictures"))
+    mirrors = [""] * len(fittings)
     if variety.flip:
-        mirrors = cache.add_pictures(jobs, partial(progress, "Encoding mirrored pictures"), True)
-    mask_jobs = [(picture.mask, bucket) for picture, bucket in jobs if picture.mask]
-    masks = iter(cache.add_masks(mask_jobs, partial(progress, "Reading masks")))
+        mirrors = cache.add_pictures(
+            fittings, partial(progress, "Encoding mirrored pictures"), True
+        )
+    mask_fittings = [(picture.mask, bucket) for picture, bucket in fittings if picture.mask]
+    masks = iter(cache.add_masks(mask_fittings, partial(progress, "Reading masks")))
 
     whole, of_looks = identity.of_dataset(dataset)
-    examples = Examples(cache, [], whole, [], dataset.trigger, of_looks)
+    examples = Examples(cache, [], whole, look_identities=of_looks)
     held_out = _held_out(dataset.pictures, holdout)
     regularising = set(dataset.regularisation)
-    for place, (picture, bucket) in enumerate(jobs):
+    for place, (picture, bucket) in enumerate(fittings):
         caption = picture.training_caption
         variants = variety.variants(caption, picture.kept_tags, f"{dataset.trigger},{picture.look}")
         example = Example(
@@ -119,7 +120,7 @@ def encode_dataset(
         )
         part = examples.held_out if picture in held_out else examples.train
         part.append(example)
-        progress("Encoding captions", place + 1, len(jobs))
+        progress("Encoding captions", place + 1, len(fittings))
     return examples
 
 

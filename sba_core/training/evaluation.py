@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..adapter import Adapter
 from ..controls import Controls
-from ..data.cache import Cache
+from ..data.cache import Cache, Counter
 from ..data.examples import Example
 from ..sampling.stack import Stack
 from ..sdxl import LAST_TIMESTEP
@@ -21,7 +21,6 @@ DRAWS = 8  # timesteps for each picture
 LATENT_PIXELS_AT_ONCE = 128 * 128  # a picture of one megapixel
 SAMPLE_STEPS = 20
 
-Counter = Callable[[int, int], None]  # done, total
 Predict = Callable[[Tensor, Tensor], Tensor]  # the noise or v, from a latent and its timestep [1]
 
 

@@ -189,9 +189,11 @@ def _check_host_parts(plan: Plan) -> None:
         return
     parts = {}
     for goal in plan.goals:
-        part = goal.origin and goal.origin.host_part
-        strengths = part and (part.model_strength, part.clip_strength)
-        parts[digest(strengths, *part.tensors.values()) if part else ""] = goal.name
+        part = goal.origin.host_part if goal.origin else None
+        key = ""
+        if part:
+            key = digest(part.model_strength, part.clip_strength, *part.tensors.values())
+        parts[key] = goal.name
     if len(parts) > 1:
         raise SBAError(
             f"{some_of(parts.values())} bring different changes to the model or its text encoders "

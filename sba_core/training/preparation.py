@@ -11,6 +11,7 @@ from ..data.dataset import Dataset
 from ..data.examples import Examples, encode_dataset
 from ..errors import SBAError
 from ..lora.host_parts import merged_kinds
+from ..sdxl import FAMILY
 from . import identity, old_run, saves
 from .batches import steps_in_epoch, variety_of
 from .host import Host, compute_dtype
@@ -132,7 +133,7 @@ class Preparation:
             z = denoiser.z(
                 timestep, self.examples.pooled([self.examples.empty]).to(denoiser.device)
             )
-            source.check_fits("sdxl", denoiser.linears, z.shape[1])
+            source.check_fits(FAMILY, denoiser.linears, z.shape[1])
 
     def _add_learner(self, examples: Examples, length: int) -> None:
         if self.learners:

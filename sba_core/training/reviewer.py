@@ -1,6 +1,6 @@
 """The held-out loss and the sample pictures that go with each save."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -8,7 +8,7 @@ from PIL import Image
 
 from ..adapter import Adapter
 from ..data.cache import Text
-from ..data.examples import Examples
+from ..data.examples import Examples, Progress
 from ..data.pictures import to_picture
 from ..errors import SBAError
 from ..gates.study import Movement
@@ -40,7 +40,7 @@ class Reviewer:
         examples: Examples,
         by_look: Sequence[Examples],
         settings: Settings,
-        progress: Callable[[str, int, int], None],
+        progress: Progress,
     ) -> None:
         self.host = host
         self.examples = examples

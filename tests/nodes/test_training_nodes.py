@@ -13,9 +13,10 @@ from sba_core.training.batches import Batches
 from sba_core.training.evaluation import AdaptedModel
 from sba_core.training.settings import Settings
 from tests.adapters import assert_same_effect
+from tests.folders import encoded
 from tests.graph import real_clip
 from tests.loras import text_tensors
-from tests.runs import assert_same_files, encoded, loss_on, pictures, run, step_in
+from tests.runs import assert_same_files, loss_on, pictures, run, step_in
 
 
 @pytest.fixture(scope="module")
