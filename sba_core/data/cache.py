@@ -147,7 +147,7 @@ def _load_mask(file: PictureFile, bucket: Size) -> Tensor:
 def _read_ahead(
     load: Callable[[PictureFile, Size], Tensor], fittings: Iterable[Fitting]
 ) -> Iterator[Tensor]:
-    """Each file's result in order, with only a few in memory. `Executor.map` would hold them all."""
+    """Each result in order, with only a few in memory. `Executor.map` would hold them all."""
     with ThreadPoolExecutor(READERS) as pool:
         pending: deque[Future[Tensor]] = deque()
         for fitting in fittings:
