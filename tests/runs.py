@@ -1,14 +1,16 @@
 """Short training runs on the demo model."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
 from sba_core.data.dataset import read_dataset
 from sba_core.demo import styles
 from sba_core.file_format import load_adapter
-from sba_core.training.evaluation import AdaptedModel, fixed_noise_loss
+from sba_core.training.evaluation import AdaptedModel, fixed_noise_loss, sample
 from sba_core.training.job import Job
 from sba_core.training.run import train
 from sba_core.training.settings import Settings
@@ -41,8 +43,13 @@ def pictures(folder, style=styles.blueprint, count=4, **options):
     return styles.write_pictures(folder, style, count, **{"side": 64} | options)
 
 
+@patch("sba_core.training.trainer.CHECK_BATCHES", 1)
+@patch("sba_core.training.reviewer.sample", partial(sample, steps=2))
 def run(host, data, output, if_exists="stop", observer=None, start_from=None, **settings):
-    """`data` is a folder or a `Dataset`."""
+    """`data` is a folder or a `Dataset`.
+
+    Its samples and checks for divergence are short, as they would cost more than its few steps.
+    """
     dataset = data if hasattr(data, "pictures") else read_dataset(data)
     chosen = Settings(**QUICK | settings)
     job = Job(host, dataset, chosen, output, output.parent / "cache", if_exists, start_from)

@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 
+from sba_core.cli.console import Console
 from sba_core.cli.flags import with_flag_files
 from sba_core.cli.main import main
 from sba_core.data.dataset import read_dataset
@@ -75,10 +76,12 @@ def test_refusals_name_flags_and_evaluate_follows_words(train, paths, output, ca
     assert "4 of 4 captions call no look" in caplog.text
 
 
-@pytest.mark.parametrize("blocked", ["my.logs", "my.logs/step-000001-1.png/a folder's file"])
-def test_logs_that_cannot_be_written_do_not_end_the_run(train, output, tmp_path, blocked, caplog):
-    write(tmp_path, blocked, "")
-    main([*train, "--steps=1", f"--samples={int(blocked != 'my.logs')}"])
+@pytest.mark.parametrize("in_the_way", ["my.logs", "my.logs/step-000001-1.png/file"])
+def test_logs_that_cannot_be_written_do_not_end_the_run(host, tmp_path, output, in_the_way, caplog):
+    write(tmp_path, in_the_way, "")
+    console = Console(tmp_path / "my.logs")
+    with console.open():
+        run(host, pictures(tmp_path / "data"), output, observer=console, steps=1, samples=1)
     assert step_in(output) == 1
     assert caplog.text.count("The logs can't be written") == 1
 

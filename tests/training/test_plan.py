@@ -15,7 +15,7 @@ from sba_core.training.saves import saves_of
 from sba_core.training.settings import Settings
 from tests.adapters import random_look, sizes_of
 from tests.folders import put
-from tests.runs import Watcher, altered, pictures, run
+from tests.runs import Watcher, pictures, run
 
 
 def look(name, words="", **fields):
@@ -83,8 +83,7 @@ def test_a_look_that_trains_on_has_its_word_in_its_captions(host, denoiser, outp
 
     zorb = Adapter((random_look(sizes_of(denoiser.linears), words="zorb"),))
     watcher = Watcher()
-    quick = altered(host, guidance=1)
-    run(quick, tmp_path / "sets" / "oil", output, "stop", watcher, zorb, steps=0, samples=1)
+    run(host, tmp_path / "sets" / "oil", output, "stop", watcher, zorb, steps=0, samples=1)
     assert watcher.reports[-1].labels == ["Step 0: zorb, a boat"]
 
 
