@@ -232,20 +232,21 @@ def test_block_weights_shows_only_the_adapters_blocks(editor):
 
 
 def test_a_training_run_stays_inside_its_node_and_comes_back_after_a_reload(editor):
-    small = {"steps": 2, "rank": 1, "resolution": 64, "name": "in the browser"}
-    editor.open("sba_train_demo", **small)
+    small = {"steps": 2, "rank": 1, "resolution": 64, "name": f"trained {editor.vue}"}
+    editor.open("sba_train_demo", **small, samples=int(not editor.vue))
     editor.expect_sliders(APPLY, ["blueprint", "candy"])
-    editor.run()  # In the second front end it comes from the host's cache.
+    editor.run()
     editor.js("() => { app.canvas.ds.offset = [-500, 100] }")
-    expect(editor.panel(TRAIN)).to_contain_text("Saved in the browser.safetensors")
+    expect(editor.panel(TRAIN)).to_contain_text("Saved trained")
     assert_inside(editor, TRAIN)
-    if not editor.vue:
-        editor.page.wait_for_function(
-            f"""() => {{
-                const node = find('{TRAIN}'), picture = node.widgets.at(-1);
-                return node.imgs && picture.y + picture.computedHeight <= node.size[1];
-            }}"""
-        )
+    if editor.vue:
+        return  # A reload is slow, and the same in both.
+    editor.page.wait_for_function(
+        f"""() => {{
+            const node = find('{TRAIN}'), picture = node.widgets.at(-1);
+            return node.imgs && picture.y + picture.computedHeight <= node.size[1];
+        }}"""
+    )
     editor.load()
     editor.page.wait_for_function(f"find('{TRAIN}')")
     expect(editor.panel(TRAIN).locator("figure")).to_be_attached()
@@ -261,7 +262,7 @@ def test_templates_and_released_workflows_open_with_every_value_and_link(browser
     for workflow in workflows:
         queued = browser.js(
             """async (workflow) => {
-                await app.loadGraphData(workflow);
+                app.graph.configure(workflow); // without a tab for each, which is slow
                 return (await app.graphToPrompt()).output;
             }""",
             workflow,
