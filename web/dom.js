@@ -34,17 +34,18 @@ export function addBox(node) {
   widget.serialize = false;
   new ResizeObserver(() => {
     if (!box.offsetWidth || box.offsetHeight === height) return; // off screen, or no change
+    const freed = Math.max(0, height - box.offsetHeight);
     height = box.offsetHeight;
-    fit(node);
+    fit(node, freed);
   }).observe(box);
   return box;
 }
 
-/** Grows the node to its contents. It shrinks too, unless the user's own text box or picture would. */
-export function fit(node) {
+/** Fits the node to its contents. One with a text box or a picture shrinks only by what was `freed`. */
+export function fit(node, freed = 0) {
   const needed = node.computeSize()[1];
   const stretches = node.imgs || node.widgets.some((widget) => widget.type === "customtext");
-  node.setSize([node.size[0], stretches ? Math.max(needed, node.size[1]) : needed]);
+  node.setSize([node.size[0], stretches ? Math.max(needed, node.size[1] - freed) : needed]);
   node.setDirtyCanvas(true, true);
   forgetResize(node);
   // Nodes 2.0 measures the node again once it is drawn.

@@ -5,6 +5,7 @@ import { linePlot } from "./plot.js";
 import { asOneStep, withLastStep } from "./undo.js";
 
 const LABEL_WIDTH = 150;
+const ROW_GAP = 4;
 
 export class Panel {
   constructor(node) {
@@ -140,6 +141,7 @@ function dress(widget, label, colour) {
 
 function hide(widget, hidden) {
   widget.hidden = hidden; // for the canvas
+  widget.computeSize = hidden ? () => [0, -ROW_GAP] : undefined; // An older one leaves room for it.
   // For Nodes 2.0. It is not enumerable, or the copies that subgraphs make of the options would keep it.
   Object.defineProperty(widget.options, "hidden", { value: hidden, enumerable: false, configurable: true });
 }

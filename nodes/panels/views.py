@@ -30,7 +30,7 @@ def views(prompt: Prompt, run: Run) -> dict[str, Part]:
         its_run = run if ran else Run()
         view = _own_view(prompt, node_id, its_run)
         said = _results_view(prompt, node_id, its_run)
-        errors = _errors(node_id, its_run)
+        errors = _errors(node_id, its_run, view["lines"])
         found[node_id] = said | view | {"lines": [*errors, *said["lines"], *view["lines"]]}
     return found
 
@@ -145,14 +145,14 @@ def _loss_plot(state: dict[str, Any]) -> Part | None:
     return plot(curves, ("0", str(total)), keys=("loss", "held out"))
 
 
-def _errors(node_id: str, run: Run) -> list[Part]:
+def _errors(node_id: str, run: Run, shown: list[Part]) -> list[Part]:
     """A failure's cause. One that an adapter raised in a sampler shows on the adapter's node."""
     lines = []
     for failed, failure in run.failures.items():
         here = failed == node_id
         if failure.ours and "SBA" not in run.prompt[failed]["class_type"]:
             here = node_id in ancestors(run.prompt, failed) and _has_sliders(run.prompt, node_id)
-        if here:
+        if here and line(failure.message, "error") not in shown:
             lines.append(line(f"The last run stopped. {failure.message}", "error"))
     return lines
 
