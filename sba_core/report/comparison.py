@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from .. import metadata as keys
 from ..adapter import Adapter
 from ..controls import Controls
 from ..errors import SBAError
@@ -92,7 +93,7 @@ class Comparison:
         headings = []
         for file, outline in zip(self.files, self.outlines, strict=True):
             name = file.stem if names.count(file.stem) == 1 else f"{file.parent.name}/{file.stem}"
-            step = outline.metadata.get("ss_steps")
+            step = outline.metadata.get(keys.STEPS)
             headings.append(f"step {step}: {name}" if step else name)
         return headings
 
