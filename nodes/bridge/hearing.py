@@ -48,7 +48,7 @@ class HearingClip(comfy.sd.CLIP):
     """
 
     def __init__(self, clip: Any) -> None:
-        vars(self).update(vars(clip))
+        self.__dict__.update(vars(clip))
 
     def clone(self, *args: Any, **kwargs: Any) -> "HearingClip":
         return HearingClip(super().clone(*args, **kwargs))

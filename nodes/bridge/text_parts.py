@@ -33,7 +33,7 @@ class _ClipWithParts(HearingClip):
     """Its patcher has every look's part. Each prompt gets a clone that has only those it calls."""
 
     def __init__(self, clip: Any, applied: Sequence[Applied]) -> None:
-        self.__dict__.update(vars(clip))
+        super().__init__(clip)
         self.sba_applied = tuple(applied)
 
     def clone(self, *args: Any, **kwargs: Any) -> "_ClipWithParts":
