@@ -7,6 +7,8 @@ Where positives differ in their looks, as regions do, each gets its own copy of 
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -52,8 +54,8 @@ class Guidance:
     """The cues of a run, by conditioning. Making it may add negatives to `conds`."""
 
     def __init__(self, conds: dict[str, list[Cond]], on_model: Sequence[Applied]) -> None:
-        everything = [cond for kind in conds.values() for cond in kind]
-        hooked = [applied for cond in everything for applied in _hooks_on(cond)]
+        everything = list(chain.from_iterable(conds.values()))
+        hooked = chain.from_iterable(map(_hooks_on, everything))
         self.on_model = on_model
         self.applied = list(dict.fromkeys([*on_model, *hooked]))
         ears = [applied.ear for applied in self.applied]
@@ -65,7 +67,7 @@ class Guidance:
         positives = conds.get("positive") or everything  # A custom guider may have other names.
         self._second = self._text_of(conds.get("middle", []))  # DualCFGGuider's other positive
         self.cues = {cond["uuid"]: self._leading(cond) for cond in positives}
-        self.positives = [cue for cues in self.cues.values() for cue in cues]
+        self.positives = list(chain.from_iterable(self.cues.values()))
         if not conds.get("positive"):
             return
         for kind in conds.keys() - {"positive"}:
@@ -75,8 +77,11 @@ class Guidance:
                 conds[kind] += self._follow(negative, positives, unmatched or positives)
 
     def _text_of(self, conds: list[Cond]) -> str:
-        prompts = [prompt for cond in conds for prompt in self._prompts[cond["uuid"]]]
-        return ", ".join(prompt.text for prompt in prompts if prompt.text)
+        texts = []
+        for cond in conds:
+            for prompt in self._prompts[cond["uuid"]]:
+                texts.append(prompt.text)
+        return ", ".join(filter(None, texts))
 
     def _cue_for(self, prompt: Prompt, hooks: dict[Applied, Any], negative: str = "") -> Cue:
         called = {a: a.called(prompt.text, negative) for a in (*self.on_model, *hooks)}
@@ -105,7 +110,7 @@ class Guidance:
         `unmatched` are the positives whose region has no negative of its own.
         """
         if _has_place(negative):
-            positives = [max(positives, key=lambda positive: _same_place(negative, positive))]
+            positives = [max(positives, key=partial(_same_place, negative))]
         else:
             positives = unmatched
         cues = [self._following(negative, positive) for positive in positives]
@@ -168,14 +173,15 @@ def _placed_as(negative: Cond, positive: Cond) -> Cond:
         taken += ["control", "hooks"]
     elif positive.get("control_apply_to_uncond") and not negative.get("control"):
         taken.append("control")
-    copy = {key: value for key, value in negative.items() if key not in taken}
-    copy |= {key: positive[key] for key in taken if key in positive}
-    copy["uuid"] = uuid.uuid4()
+    copy = negative | {"uuid": uuid.uuid4()}
+    for key in taken:
+        copy.pop(key, None)
+        if key in positive:
+            copy[key] = positive[key]
     copy["strength"] = negative.get("strength", 1.0) * positive.get("strength", 1.0)
-    starts = [cond[key] for cond in (negative, positive) for key in STARTS if key in cond]
-    ends = [cond[key] for cond in (negative, positive) for key in ENDS if key in cond]
-    if starts:
-        copy["start_percent"] = max(starts)
-    if ends:
-        copy["end_percent"] = min(ends)
+    for cond in (negative, positive):
+        for key in cond.keys() & STARTS:
+            copy["start_percent"] = max(copy.get("start_percent", 0.0), cond[key])
+        for key in cond.keys() & ENDS:
+            copy["end_percent"] = min(copy.get("end_percent", 1.0), cond[key])
     return copy

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Run:
     ) -> None:
         self.guidance = Guidance(conds, on_model)
         self.batch = batch
-        self.cues = [cue for cues in self.guidance.cues.values() for cue in cues]
+        self.cues = list(chain.from_iterable(self.guidance.cues.values()))
         self.terms: dict[Term, tuple[Applied, int]] = {}  # those that may act, and their looks
         for applied in self.guidance.applied:
             called = _called_anywhere(applied, self.cues)
@@ -69,11 +70,11 @@ class Run:
         timesteps = model.model_sampling.timestep(sigma).float()
         sigmas, times = torch.stack([sigma.float(), timesteps]).tolist()
         cues = self._cues_of_rows(len(sigma), y[:, : sdxl.pooled_width(model)], options)
-        first = cues[0]
-        if len(set(sigmas)) == 1 and all(cue is first or cue.acts_as(first) for cue in cues):
-            cues = [first]
-        rows = zip(cues, sigmas, times, strict=False)
-        amounts = [self._amounts(*row, model.model_sampling) for row in rows]
+        if len(set(sigmas)) == 1 and _all_alike(cues):
+            cues = cues[:1]
+        amounts = []
+        for row, cue in enumerate(cues):
+            amounts.append(self._amounts(cue, sigmas[row], times[row], model.model_sampling))
         if not any(map(any, amounts)):
             yield
             return
@@ -100,14 +101,14 @@ class Run:
 
     def _cues_of_rows(self, rows: int, pooled: Tensor, options: dict[str, Any]) -> list[Cue]:
         """The host lays the batch of each conditioning after the last, and names them in order."""
-        guidance = self.guidance
-        names = options.get("uuids") or [None]
-        # Another pack's own conditioning, made during the run, follows the first positive.
-        chunks = [guidance.cues.get(name, guidance.positives[:1]) for name in names]
-        cues = [chunk[row % len(chunk)] for chunk in chunks for row in range(self.batch)]
+        cues: list[Cue] = []
+        for name in options.get("uuids") or [None]:
+            # Another pack's own conditioning, made during the run, follows the first positive.
+            its_cues = self.guidance.cues.get(name, self.guidance.positives[:1])
+            cues += islice(cycle(its_cues), self.batch)
         if len(cues) == rows:
             return cues
-        if all(cue.acts_as(cues[0]) for cue in cues):
+        if _all_alike(cues):
             return cues[:1] * rows
         # A tiling wrapper repeats the whole call for each tile, so its texts repeat too.
         tiles = rows // len(cues)
@@ -137,6 +138,10 @@ def lone_call(on_model: Sequence[Applied], context: Tensor, pooled: Tensor) -> R
     return Run({"positive": [cond]}, on_model, len(pooled))
 
 
+def _all_alike(cues: list[Cue]) -> bool:
+    return all(map(cues[0].acts_as, set(cues[1:])))
+
+
 def _called_anywhere(applied: Applied, cues: list[Cue]) -> list[bool]:
     rows = [cue.called[applied] for cue in cues if applied in cue.called]
-    return [any(column) for column in zip(*rows, strict=True)]
+    return list(map(any, zip(*rows, strict=True)))

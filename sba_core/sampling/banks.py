@@ -6,6 +6,7 @@ cost one pass together.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -22,8 +23,13 @@ from .factors import Factors
 # pass does.
 MAX_JOINT_RANK = 128
 
-Part = tuple[int, int]
-"""A term's place in the stack, and its rank in one layer after padding."""
+
+class Part(NamedTuple):
+    """One look on one layer."""
+
+    term: int  # its place in the stack
+    rank: int  # after padding
+    diagonal: bool
 
 
 class Member(NamedTuple):
@@ -59,43 +65,54 @@ class Bank:
         for name in names:
             by_input[input_of(name)].append(name)
         self.siblings = list(by_input.values())
-        names = [name for group in self.siblings for name in group]
+        names = list(chain.from_iterable(self.siblings))
+        owners: list[int] = []
+        for part in parts:
+            owners += [part.term] * part.rank
+        self.owners = torch.tensor(owners, device=device)  # [R], the term of each direction
 
-        look = terms[parts[0][0]].look
+        look = terms[parts[0].term].look
         first = look.layers[names[0]]
         self.activation = look.activation
         self.kernel = first.down.shape[2:]
-        self.members: list[Member] = []
-        owners = [i for i, rank in parts for _ in range(rank)]
-        self.owners = torch.tensor(owners, device=device)  # [R], the term of each direction
         size = len(names), len(owners)
         self.down = torch.zeros(*size, first.down[0].numel(), device=device, dtype=dtype)
         self.up = torch.zeros(*size, first.up.shape[0], device=device, dtype=dtype)
-        for i, rank in parts:
-            start = owners.index(i)
-            self._fill(terms[i], i, slice(start, start + rank), names)
+        self.members: list[Member] = []
+        start = 0
+        for part in parts:
+            ranks = slice(start, start + part.rank)
+            self._copy_in(terms[part.term], ranks, names)
+            self._take_bases(terms[part.term].look, part, ranks, names)
+            start = ranks.stop
 
-    def _fill(self, term: Term, place: int, ranks: slice, names: list[str]) -> None:
-        """Copies one look in. Where a layer's rank is lower than the look's part, zeros remain."""
-        look, device = term.look, self.down.device
-        layers = [look.layers[name] for name in names]
-        counts = torch.tensor([layer.rank for layer in layers])
+    def _copy_in(self, term: Term, ranks: slice, names: list[str]) -> None:
+        """One look's A and B. Where a layer's rank is lower than the look's part, zeros remain."""
+        downs, ups, counts, scales = [], [], [], []
+        for name in names:
+            layer = term.look.layers[name]
+            downs.append(layer.down.flatten(1))
+            ups.append(layer.up.T)
+            counts.append(layer.rank)
+            scales.append(term.scale(name))
         # One row for each direction of each layer, and its place among the bank's L · R.
-        down = torch.cat([layer.down.flatten(1) for layer in layers]).to(device)
-        up = torch.cat([layer.up.T for layer in layers]).to(device, self.up.dtype)
-        layer_of, direction = (torch.arange(ranks.stop - ranks.start) < counts[:, None]).nonzero().T
-        places = (layer_of * self.down.shape[1] + ranks.start + direction).to(device)
+        down = torch.cat(downs).to(self.down.device, self.down.dtype)
+        up = torch.cat(ups).to(self.up.device, self.up.dtype)
+        present = torch.arange(ranks.stop - ranks.start) < torch.tensor(counts)[:, None]
+        layer_of, direction = present.nonzero().T
+        places = (layer_of * self.down.shape[1] + ranks.start + direction).to(down.device)
 
-        scales = [term.scale(name) for name in names]
         if len(set(scales)) > 1:
-            up *= torch.tensor(scales)[layer_of, None].to(device)
+            up *= torch.tensor(scales)[layer_of, None].to(up.device)
         elif scales[0] != 1:
             up *= scales[0]
+        self.down.flatten(0, 1).index_copy_(0, places, down)
         self.up.flatten(0, 1).index_copy_(0, places, up)
-        self.down.flatten(0, 1).index_copy_(0, places, down.to(self.down.dtype))
 
-        bases = torch.stack([_padded(layer, ranks.stop - ranks.start) for layer in layers])
-        bases = bases.to(device)
+    def _take_bases(self, look: Look, part: Part, ranks: slice, names: list[str]) -> None:
+        """A gated look keeps its bases, to mix at each call. A lone basis goes into A now."""
+        device = self.down.device
+        bases = torch.stack([_padded(look.layers[name], part.rank) for name in names]).to(device)
         if not look.gated:
             self.down[:, ranks] = _times(bases[:, 0].float(), self.down[:, ranks])
             return
@@ -103,7 +120,7 @@ class Bank:
         if not look.gate.shared:
             order = {name: g for g, name in enumerate(look.layers)}
             gates = torch.tensor([order[name] for name in names], device=device)
-        self.members.append(Member(place, ranks, bases.to(self.down.dtype), gates))
+        self.members.append(Member(part.term, ranks, bases.to(self.down.dtype), gates))
 
     def factors(
         self, alphas: dict[int, Tensor], gains: dict[int, Tensor], amounts: Tensor | None
@@ -121,10 +138,12 @@ class Bank:
         if gain is not None and gain.shape[1] == 1:
             up, gain = up * gain.mT, None
 
-        sizes = [len(group) for group in self.siblings]
+        sizes = list(map(len, self.siblings))
         absent = [None] * len(sizes)
-        columns = [absent if t is None else t.split(sizes) for t in (down, up, mix, gain)]
-        return [Factors._make((*row, self.activation)) for row in zip(*columns, strict=True)]
+        mixes = absent if mix is None else mix.split(sizes)
+        each_gain = absent if gain is None else gain.split(sizes)
+        activations = [self.activation] * len(sizes)
+        return list(map(Factors, down.split(sizes), up.split(sizes), mixes, each_gain, activations))
 
     def _gain(self, gains: dict[int, Tensor], amounts: Tensor) -> Tensor:
         """Every layer's `amount · gain` for every row: `[L, rows, R]`."""
@@ -152,41 +171,48 @@ class Bank:
 
 
 def pack(terms: Sequence[Term], device: torch.device, dtype: torch.dtype) -> list[Bank]:
+    """The banks of these looks. Layers share one if their shapes and their parts are the same."""
     on_layer: dict[str, list[Part]] = defaultdict(list)
     for i, term in enumerate(terms):
-        for name, rank in _few_ranks(term.look).items():
-            on_layer[name].append((i, rank))
+        padded = _few_ranks(term.look)
+        for name, layer in term.look.layers.items():
+            on_layer[name].append(Part(i, padded[layer.rank], layer.diagonal))
     alike = defaultdict(list)
     for name in sorted(on_layer):
-        for parts in _passes(terms, name, on_layer[name]):
-            layers = [terms[i].look.layers[name] for i, _ in parts]
-            shape = layers[0].down.shape[1:], layers[0].up.shape[0]
-            alike[tuple(parts), shape, tuple(layer.diagonal for layer in layers)].append(name)
+        for parts in _passes(terms, on_layer[name]):
+            layer = terms[parts[0].term].look.layers[name]
+            alike[tuple(parts), layer.down.shape[1:], layer.up.shape[0]].append(name)
     return [Bank(terms, parts, names, device, dtype) for (parts, *_), names in alike.items()]
 
 
-def _few_ranks(look: Look) -> dict[str, int]:
-    """Each layer's rank, raised to the look's largest that takes the same tile in the kernel.
+def _few_ranks(look: Look) -> dict[int, int]:
+    """For each of the look's ranks, its largest that takes the same tile in the kernel.
 
     Uneven ranks would otherwise part siblings, and need a bank and a compiled kernel each.
     """
-    ranks = {name: layer.rank for name, layer in look.layers.items()}
-    tiles = {rank: max(15, rank - 1).bit_length() for rank in sorted(set(ranks.values()))}
-    largest = {tile: rank for rank, tile in tiles.items()}
-    return {name: largest[tiles[rank]] for name, rank in ranks.items()}
+    padded: dict[int, int] = {}
+    largest_in_tile: dict[int, int] = {}
+    for rank in sorted({layer.rank for layer in look.layers.values()}, reverse=True):
+        tile = max(15, rank - 1).bit_length()
+        padded[rank] = largest_in_tile.setdefault(tile, rank)
+    return padded
 
 
-def _passes(terms: Sequence[Term], name: str, parts: list[Part]) -> list[list[Part]]:
+def _passes(terms: Sequence[Term], parts: list[Part]) -> list[list[Part]]:
     """Splits the looks on one layer into those that can be computed as one."""
-    by_kind: dict[tuple[str, bool, bool], list[list[Part]]] = defaultdict(list)
-    for i, rank in parts:
-        look = terms[i].look
-        dense = look.gated and not look.layers[name].diagonal
-        passes = by_kind[look.activation, look.gated, dense]
-        if not passes or (dense and rank + sum(r for _, r in passes[-1]) > MAX_JOINT_RANK):
-            passes.append([])
-        passes[-1].append((i, rank))
-    return [one for passes in by_kind.values() for one in passes]
+    passes: list[list[Part]] = []
+    open_pass: dict[tuple[str, bool, bool], list[Part]] = {}  # the last of each kind
+    for part in parts:
+        look = terms[part.term].look
+        dense = look.gated and not part.diagonal
+        kind = look.activation, look.gated, dense
+        joined = open_pass.get(kind, [])
+        joint_rank = part.rank + sum(other.rank for other in joined)
+        if not joined or (dense and joint_rank > MAX_JOINT_RANK):
+            open_pass[kind] = joined = []
+            passes.append(joined)
+        joined.append(part)
+    return passes
 
 
 def _padded(layer: Layer, rank: int) -> Tensor:
