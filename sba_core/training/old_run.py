@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..adapter import Gate, Look
-from ..sdxl import target_set
 from ..storage import digest
 from . import identity, saves
 from .job import Job
+from .old_state import MERGED_PROJECTIONS, trained_layers
 from .output import is_unfinished
 from .state import Record, State
 
@@ -32,8 +32,15 @@ def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
     then = dict(saved)
     then[identity.PICTURES] = then.pop("the pictures or captions", None)
     then[identity.START] = then.pop("the LoRA to start from", None)
-    if isinstance(job.start_from, Look) and then[identity.START] == _lora_digest(job.start_from):
-        then[identity.START] = identity.of_start(job.start_from)
+    lora = job.start_from
+    if isinstance(lora, Look):
+        # A look no longer shows whether its LoRA held the projections as convolutions.
+        whole = _lora_digest(lora, merged_projections=False)
+        partly = _lora_digest(lora, merged_projections=True)
+        if then[identity.START] == partly != whole:
+            tensors = tensors | {MERGED_PROJECTIONS: torch.ones(1)}
+        if then[identity.START] in (whole, partly):
+            then[identity.START] = identity.of_start(lora)
 
     pinned: dict[str, Any] = {"optimizer": "adamw"}
     pinned |= {name: then[name] for name in NEW_DEFAULTS if name in then}
@@ -58,9 +65,9 @@ def under_fixed_gate(start: Look, matrix: Tensor, folders: tuple[str, ...]) -> L
     return replace(start, gate=gate, basis_names=folders)
 
 
-def _lora_digest(lora: Look) -> str:
+def _lora_digest(lora: Look, merged_projections: bool) -> str:
     """As version 1 took it: of a LoRA's gate, and of only those layers that it could train."""
     tensors = [torch.full((1, 1), LORA_GATE_BIAS)]
-    for name in sorted(filter(target_set, lora.layers)):
+    for name in sorted(trained_layers(lora.layers, merged_projections)):
         tensors += lora.layers[name]
     return digest(*tensors)

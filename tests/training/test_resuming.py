@@ -163,3 +163,21 @@ def test_a_0_1_0_run_from_a_lora_goes_on_with_the_convolutions_that_it_merged(ho
     output = released("lora", tmp_path)
     adapter, losses = run(host, RELEASE / "data", output, "resume", None, lora, rank=1, steps=5)
     assert len(losses) == 5 and adapter.looks[0].layers["out.2"].up.any()
+
+
+def test_a_0_1_0_run_from_a_lora_goes_on_with_the_projections_that_it_merged(host, tmp_path):
+    tensors, metadata = read_tensors(RELEASE / "loras" / "plain.safetensors")
+    for key, tensor in tensors.items():
+        if "_proj_" in key and tensor.ndim == 2:
+            tensors[key] = tensor[..., None, None]
+    write_tensors(tmp_path / "4d.safetensors", tensors, metadata)
+    (lora,) = read_looks(tmp_path / "4d.safetensors").looks
+    output = released("projections", tmp_path)
+    (old,) = load_adapter(output).looks
+
+    adapter, losses = run(host, RELEASE / "data", output, "resume", None, lora, rank=1, steps=4)
+    (look,) = adapter.looks
+    assert len(losses) == 4 and old.layers.keys() < look.layers.keys() == lora.layers.keys()
+    for name, layer in old.layers.items():
+        torch.testing.assert_close(look.layers[name][:2], layer[:2], check_dtype=False)
+    assert len(run(host, RELEASE / "data", output, "resume", None, lora, rank=1, steps=5)[1]) == 5
