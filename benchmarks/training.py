@@ -30,7 +30,8 @@ from sba_core.integrations.diffusers_training import Autoencoder, unet_denoiser
 from sba_core.training.batches import Batches
 from sba_core.training.graphs import CHECKED_REPLAYS
 from sba_core.training.host import SDXL_GUIDANCE, Denoiser, compute_dtype
-from sba_core.training.run import Job, train
+from sba_core.training.job import Job
+from sba_core.training.run import train
 from sba_core.training.settings import Settings
 
 from .measuring import CUDA, Silent, gpu_ms, hardware, print_table, wall_ms

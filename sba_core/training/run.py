@@ -8,8 +8,7 @@ from .. import metadata as keys
 from ..adapter import Adapter, Look
 from ..errors import SBAError
 from .host import Host, is_out_of_memory
-from .job import IfExists, Observer, Spell, log
-from .job import Job as Job
+from .job import IfExists, Job, Observer, Spell, log
 from .learner import Learner
 from .output import check_room, claimed
 from .preparation import Preparation
