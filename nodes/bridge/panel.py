@@ -11,9 +11,3 @@ def show_run(node_id: str | None, adapter: Adapter, report: dict[str, Any]) -> N
     """`report` is from `run_report`. An adapter with no node, as on a sheet, has no panel."""
     if node_id:
         results.keep("sampling", report | {"facts": describe(adapter)}, node_id)
-
-
-def register_route() -> None:
-    from ..panels import route
-
-    route.register()

@@ -8,7 +8,7 @@ from scripts.server import as_prompt
 from tests import templates
 from tests.release import RELEASE
 
-SMALL = {"steps": 2, "width": 64, "height": 64, "resolution": 64, "rank": 1, "samples": 0}
+SMALL = {"steps": 2, "resolution": 64, "rank": 1, "samples": 0}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,6 +41,8 @@ def test_it_runs_to_a_picture(server, name):
         for key, value in node["inputs"].items():
             if key in changes and not isinstance(value, list):
                 node["inputs"][key] = changes[key]
+        if node["class_type"] == "EmptyLatentImage":
+            node["inputs"] |= {"width": 128, "height": 64}
     outputs = server.run(prompt)
     for number, node in prompt.items():
         if node["class_type"] in ("SaveImage", "PreviewImage"):
