@@ -30,7 +30,7 @@ def run_report(
     unused = unused_bases(curve["logits"], adapter.looks[0].gate.rule) if curve else []
     whys = reasons(adapter, controls, positives, called)
     looks = [{"called": on, "why": why} for on, why in zip(called, whys, strict=True)]
-    return {"looks": looks, "curve": curve, "unused": unused, "heard": None not in positives}
+    return {"looks": looks, "curve": curve, "unused": unused}
 
 
 def log_looks(
