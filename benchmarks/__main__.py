@@ -9,7 +9,12 @@ import sys
 
 from .models import REHEARSAL
 
-COMMANDS = "benchmarks.sampling --wide", "benchmarks.looks", "benchmarks.training", "benchmarks.waits"
+COMMANDS = (
+    "benchmarks.sampling --wide",
+    "benchmarks.looks",
+    "benchmarks.training",
+    "benchmarks.waits",
+)
 
 for command in COMMANDS:
     arguments = command.split()

@@ -18,7 +18,7 @@ from torch import Tensor
 from sba_core.adapter import Adapter, linears_of
 from sba_core.controls import Controls
 from sba_core.sampling.stack import Stack
-from sba_core.sdxl import input_of, select
+from sba_core.sdxl import PROMPT, input_of, select
 from scripts.in_process import Comfy
 
 from .adapters import lora_tensors, random_look
@@ -36,7 +36,7 @@ def row(rank: int) -> list[object]:
     linears = linears_of(patcher.model.diffusion_model)
     names = [name for name in select(linears, ["attention"]) if name.startswith(BLOCK)]
     inputs = {input_of(name): torch.randn(2, 1024, 1280) for name in names}
-    inputs["the prompt"] = torch.randn(2, 77, CONTEXT)
+    inputs[PROMPT] = torch.randn(2, 77, CONTEXT)
     for name in names:
         output = torch.randn(*inputs[input_of(name)].shape[:2], 1280)
         linears[name].float().to_empty(device=CPU).forward = lambda _, y=output: y

@@ -8,6 +8,7 @@ from torch import Tensor
 
 FAMILY = "sdxl"
 LAST_TIMESTEP = 999  # pure noise
+PROMPT = "the prompt"  # what `input_of` calls the text encoders' output
 TARGET_SETS = {
     "attention": re.compile(r"\.(attn[12]\.(to_[qkv]|to_out\.0)|proj_in|proj_out)$"),
     "feed_forward": re.compile(r"\.ff\.net\.(0\.proj|2)$"),
@@ -66,7 +67,7 @@ def block_of(name: str) -> str:
 def input_of(name: str) -> str:
     """A name for the tensor that a layer reads. Layers that share it can share work."""
     if name.endswith((".attn2.to_k", ".attn2.to_v")):
-        return "the prompt"
+        return PROMPT
     if name.endswith((".attn1.to_q", ".attn1.to_k", ".attn1.to_v")):
         return name.rpartition(".")[0]
     return name

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..adapter import Layer, Look
 from ..controls import Term
 from ..formula import mix_bases
-from ..sdxl import input_of
+from ..sdxl import PROMPT, input_of
 from .factors import Factors
 
 # Looks share a pass through a block-diagonal M. Past this rank its zeros cost more than a second
@@ -65,6 +65,8 @@ class Bank:
         for name in names:
             by_input[input_of(name)].append(name)
         self.siblings = list(by_input.values())
+        # The prompt has far fewer tokens than A has columns, so M costs less on it than on A.
+        self.folds_mix = list(by_input) != [PROMPT]
         names = list(chain.from_iterable(self.siblings))
         owners: list[int] = []
         for part in parts:
@@ -133,7 +135,7 @@ class Bank:
         down, up = self.down, self.up
         mix = self._mix(alphas)
         gain = None if amounts is None else self._gain(gains, amounts)
-        if mix is not None and mix.shape[1] == 1:
+        if mix is not None and mix.shape[1] == 1 and self.folds_mix:
             down, mix = _times(mix[:, 0], down), None
         if gain is not None and gain.shape[1] == 1:
             up, gain = up * gain.mT, None

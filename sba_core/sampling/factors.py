@@ -12,7 +12,7 @@ from ..formula import Activation
 class Factors(NamedTuple):
     """`y += B (gain · SiLU(M A x))` for P layers. R is the summed rank of their looks.
 
-    Where every row has the same M and gain, they are folded into A and B and are None here.
+    An M or a gain of one row serves all rows. They are None where they are folded into A and B.
     """
 
     down: Tensor  # A [P, R, d_in]
@@ -24,9 +24,8 @@ class Factors(NamedTuple):
     @property
     def rows(self) -> int | None:
         """How many rows it is for, or None if it is right for any number."""
-        if self.mix is not None:
-            return self.mix.shape[1]
-        return None if self.gain is None else self.gain.shape[1]
+        by_row = self.gain if self.mix is None else self.mix
+        return None if by_row is None or by_row.shape[1] == 1 else by_row.shape[1]
 
     def of_layer(self, i: int) -> "Factors":
         if self.down.shape[0] == 1:
@@ -48,8 +47,8 @@ class Factors(NamedTuple):
     def activated(self, h: Tensor) -> Tensor:
         """`hidden`, from `A x` `[rows, ..., P · R]`."""
         layers, rank, _ = self.down.shape
-        if self.rows is not None:
-            h = h.reshape(self.rows, -1, layers, rank)
+        if self.mix is not None or self.gain is not None:
+            h = h.reshape(self.rows or 1, -1, layers, rank)
         if self.mix is not None and self.mix.ndim == 3:
             h = h * self.mix.transpose(0, 1)[:, None]
         elif self.mix is not None:

@@ -90,8 +90,7 @@ class Siblings(Group):
     def _may_add_in_place(self, x: Tensor, y: Tensor) -> bool:
         if torch.compiler.is_compiling() or torch.is_grad_enabled():
             return False
-        if torch.is_autocast_enabled(x.device.type):
-            return False
+        # Under autocast these differ, unless it changes nothing.
         return x.dtype == y.dtype == self.factors.down.dtype and y.is_contiguous()
 
     def _share(self, factors: Factors, first: int, x: Tensor, y: Tensor) -> Tensor:

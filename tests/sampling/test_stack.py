@@ -124,6 +124,13 @@ def test_gradients_pass_through_a_stack_made_in_inference_mode(linears):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (adapted, literal)))
 
 
+def test_under_autocast_the_update_follows_the_layers_own_precision(linears):
+    look, x, z = random_look(SIZES, 8, size=1), torch.randn(2, 4, 6), torch.randn(1, 8)
+    expected = linears[QKV[0]](x) + literal_update(look, QKV[0], x, z.expand(2, -1))
+    with torch.no_grad(), torch.autocast("cpu"), stack_of(linears, look).adapted(z):
+        torch.testing.assert_close(linears[QKV[0]](x), expected.bfloat16(), atol=0.05, rtol=0.05)
+
+
 def test_alike_looks_share_one_pass_even_with_uneven_ranks():
     looks = tuple(random_look(SIZES, rank=[2, 9], seed=seed) for seed in range(3))
     banks = pack(Controls().terms(Adapter(looks)), CPU, torch.float32)
