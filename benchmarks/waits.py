@@ -56,6 +56,7 @@ def before_the_first_step(comfy: Comfy) -> Rows:
     model, clip = stopping_model(), comfy.LoadSBADemoModel()[1]
     if not CUDA:  # as ComfyUI computes on a CPU, which only emulates fp16
         model.model.manual_cast_dtype = torch.float32
+        model.model.diffusion_model.time_embed.float()
     linears, words = linears_of(model.model.diffusion_model), ("ink", "neon")
     looks = [replace(random_look(linears, [8]), name=word, words=word) for word in words]
     path = comfy.base / "models" / "sba" / "two.safetensors"
