@@ -43,8 +43,8 @@ ROWS = {  # settings, and how many seeds
     "No adapter": (replace(DEFAULT, steps=0), 1),
     "PEFT LoRA, AdamW": (PEER, SEEDS),
     "SBA, half the steps": (HALF, SEEDS),
-    "The same at half its rate": (replace(HALF, lr=HALF_RATE / 2), 1),
     "The same at twice its rate": (replace(HALF, lr=HALF_RATE * 2), 1),
+    "The same at four times its rate": (replace(HALF, lr=HALF_RATE * 4), 1),
     "SBA": (DEFAULT, SEEDS),
     "LoRA, Muon, half the steps": (replace(HALF, **LORA), SEEDS),
 }
