@@ -94,11 +94,12 @@ class Hooks:
         if not len(self.pooled):
             return  # Something other than the UNet is embedding a timestep.
         rows = self.listener.rows(self.pooled)
-        terms, amounts = self._amounts(rows, inputs[0].tolist())
+        timesteps = inputs[0].tolist()
+        terms, amounts = self._amounts(rows, timesteps)
         if not any(map(any, amounts)):
             return
         pooled = torch.stack([row.positive.pooled for row in rows])
-        alike = amounts.count(amounts[0]) == len(rows) and len(set(inputs[0].tolist())) == 1
+        alike = amounts.count(amounts[0]) == len(rows) and len(set(timesteps)) == 1
         if alike and (pooled == pooled[0]).all():
             features, pooled, amounts = features[:1], pooled[:1], amounts[:1]
         time = self.unet.time_embedding(features.to(self.dtype))
