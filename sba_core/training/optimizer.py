@@ -12,6 +12,8 @@ from .parameters import Parameters
 MOMENTUM, VARIANCE_DECAY, EPSILON = 0.9, 0.99, 1e-8
 MUON_SIZE = 0.4  # root mean square of a step at a rate of 1; near Adam's, so that rates carry over
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's; five rounds lift values from 0.002 to about 1
+# Rounds between fresh Gram matrices. Under TF32 its rounding errors would explode in five.
+STAGES = (3, 2)
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
@@ -20,13 +22,30 @@ def orthogonalised(stack: Tensor) -> Tensor:
     This is a Newton-Schulz iteration: unlike an SVD it needs no sync, and runs on any device.
     Rows of zeros stay zero.
     """
-    a, b, c = QUINTIC
     x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
-    for _ in range(5):
-        gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, polynomial, x, beta=a)
+    for rounds in STAGES:
+        x = _evening(x @ x.mT, rounds) @ x
     return x
+
+
+def _evening(gram: Tensor, rounds: int) -> Tensor:
+    """What these rounds multiply X by, `[n, rank, rank]`, from `X Xᵀ` alone.
+
+    A round is `X ← p(X Xᵀ) X`. On the small Gram matrix it needs no pass over the wide X.
+    """
+    product = step = _polynomial(gram)
+    for _ in range(rounds - 1):
+        gram = step @ gram @ step
+        step = _polynomial(gram)
+        product = step @ product
+    return product
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    a, b, c = QUINTIC
+    result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    result.diagonal(dim1=1, dim2=2).add_(a)
+    return result
 
 
 def bases_pace(rank: int) -> float:

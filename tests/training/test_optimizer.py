@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sba_core.adapter import Look, fresh_layer
 from sba_core.gates.start import author_gate
@@ -25,6 +28,26 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(rank, width,
     inner = left.T @ orthogonalised(matrix[None])[0] @ right
     assert inner.diag().min() > 0.65 and inner.diag().max() < 1.25
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
+
+
+class TF32(TorchDispatchMode):
+    """Products keep ten bits of each factor, as on a card where another pack has allowed TF32."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "bmm" in op.name():
+            factors = [(x.view(torch.int32) & ~0x1FFF).view(torch.float32) for x in args[-2:]]
+            args = (*args[:-2], *factors)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("rank", [2, 16])
+def test_nearly_dependent_rows_do_not_explode_under_tf32(rank):
+    generator = torch.Generator().manual_seed(0)
+    draw = partial(torch.randn, generator=generator)
+    stack = draw(50, rank, 1) @ draw(50, 1, 256) + 1e-4 * draw(50, rank, 256)
+    with TF32():
+        result = orthogonalised(stack)
+    assert torch.linalg.matrix_norm(result, 2).max() < 1.25
 
 
 def test_rows_and_matrices_of_zeros_stay_zero():
