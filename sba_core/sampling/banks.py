@@ -22,9 +22,10 @@ from .factors import Factors
 # Looks share a pass through a block-diagonal M. Past this rank its zeros cost more than a second
 # pass does.
 MAX_JOINT_RANK = 128
+LAYERS_AT_ONCE = 32  # in one copy to the device: few copies, and little RAM for each
 
 
-class Part(NamedTuple):
+class Occupant(NamedTuple):
     """One look on one layer."""
 
     term: int  # its place in the stack
@@ -33,7 +34,7 @@ class Part(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One gated look's part of a bank."""
+    """One gated look in a bank."""
 
     term: int  # its place in the stack
     ranks: slice  # of the bank's R
@@ -56,7 +57,7 @@ class Bank:
     def __init__(
         self,
         terms: Sequence[Term],
-        parts: Sequence[Part],
+        occupants: Sequence[Occupant],
         names: list[str],
         device: torch.device,
         dtype: torch.dtype,
@@ -65,56 +66,54 @@ class Bank:
         for name in names:
             by_input[input_of(name)].append(name)
         self.siblings = list(by_input.values())
-        # The prompt has far fewer tokens than A has columns, so M costs less on it than on A.
-        self.folds_mix = list(by_input) != [PROMPT]
         names = list(chain.from_iterable(self.siblings))
         owners: list[int] = []
-        for part in parts:
-            owners += [part.term] * part.rank
+        for occupant in occupants:
+            owners += [occupant.term] * occupant.rank
         self.owners = torch.tensor(owners, device=device)  # [R], the term of each direction
+        # The prompt has far fewer tokens than A has columns, so M costs less on it than on A.
+        self.folds_mix = list(by_input) != [PROMPT]
 
-        look = terms[parts[0].term].look
-        first = look.layers[names[0]]
+        look = terms[occupants[0].term].look
         self.activation = look.activation
+        first = look.layers[names[0]]
         self.kernel = first.down.shape[2:]
+
         size = len(names), len(owners)
-        self.down = torch.zeros(*size, first.down[0].numel(), device=device, dtype=dtype)
-        self.up = torch.zeros(*size, first.up.shape[0], device=device, dtype=dtype)
+        self.down = torch.empty(*size, first.down[0].numel(), device=device, dtype=dtype)
+        self.up = torch.empty(*size, len(first.up), device=device, dtype=dtype)
         self.members: list[Member] = []
         start = 0
-        for part in parts:
-            ranks = slice(start, start + part.rank)
-            self._copy_in(terms[part.term], ranks, names)
-            self._take_bases(terms[part.term].look, part, ranks, names)
+        for occupant in occupants:
+            ranks = slice(start, start + occupant.rank)
+            self._copy_in(terms[occupant.term], ranks, names)
+            self._take_bases(terms[occupant.term].look, occupant, ranks, names)
             start = ranks.stop
 
     def _copy_in(self, term: Term, ranks: slice, names: list[str]) -> None:
-        """One look's A and B. Where a layer's rank is lower than the look's part, zeros remain."""
-        downs, ups, counts, scales = [], [], [], []
-        for name in names:
-            layer = term.look.layers[name]
-            downs.append(layer.down.flatten(1))
-            ups.append(layer.up.T)
-            counts.append(layer.rank)
-            scales.append(term.scale(name))
-        # One row for each direction of each layer, and its place among the bank's L · R.
-        down = torch.cat(downs).to(self.down.device, self.down.dtype)
-        up = torch.cat(ups).to(self.up.device, self.up.dtype)
-        present = torch.arange(ranks.stop - ranks.start) < torch.tensor(counts)[:, None]
-        layer_of, direction = present.nonzero().T
-        places = (layer_of * self.down.shape[1] + ranks.start + direction).to(down.device)
+        """One look's A, and its B times each layer's strength."""
+        rank = ranks.stop - ranks.start
+        for start in range(0, len(names), LAYERS_AT_ONCE):
+            some = slice(start, start + LAYERS_AT_ONCE)
+            downs, ups, scales = [], [], []
+            for name in names[some]:
+                layer = term.look.layers[name]
+                downs += _with_zeros(layer.down.flatten(1), rank)
+                ups += _with_zeros(layer.up.T, rank)
+                scales.append(term.scale(name))
+            down, up = self.down[some, ranks], self.up[some, ranks]
+            down.copy_(torch.cat(downs).view(down.shape))
+            up.copy_(torch.cat(ups).view(up.shape))
+            if len(set(scales)) > 1:
+                up *= torch.tensor(scales, device=up.device)[:, None, None]
+            elif scales[0] != 1:
+                up *= scales[0]
 
-        if len(set(scales)) > 1:
-            up *= torch.tensor(scales)[layer_of, None].to(up.device)
-        elif scales[0] != 1:
-            up *= scales[0]
-        self.down.flatten(0, 1).index_copy_(0, places, down)
-        self.up.flatten(0, 1).index_copy_(0, places, up)
-
-    def _take_bases(self, look: Look, part: Part, ranks: slice, names: list[str]) -> None:
+    def _take_bases(self, look: Look, occupant: Occupant, ranks: slice, names: list[str]) -> None:
         """A gated look keeps its bases, to mix at each call. A lone basis goes into A now."""
         device = self.down.device
-        bases = torch.stack([_padded(look.layers[name], part.rank) for name in names]).to(device)
+        padded = [_padded_bases(look.layers[name], occupant.rank) for name in names]
+        bases = torch.stack(padded).to(device)
         if not look.gated:
             self.down[:, ranks] = _times(bases[:, 0].float(), self.down[:, ranks])
             return
@@ -122,7 +121,7 @@ class Bank:
         if not look.gate.shared:
             order = {name: g for g, name in enumerate(look.layers)}
             gates = torch.tensor([order[name] for name in names], device=device)
-        self.members.append(Member(part.term, ranks, bases.to(self.down.dtype), gates))
+        self.members.append(Member(occupant.term, ranks, bases.to(self.down.dtype), gates))
 
     def factors(
         self, alphas: dict[int, Tensor], gains: dict[int, Tensor], amounts: Tensor | None
@@ -157,34 +156,34 @@ class Bank:
 
     def _mix(self, alphas: dict[int, Tensor]) -> Tensor | None:
         """Every layer's M for every row: `[L, rows, R, R]` or `[L, rows, R]`."""
-        parts = []
+        blocks = []
         for member in self.members:
             alpha = member.by_layer(alphas[member.term])
-            parts.append(mix_bases(alpha.to(member.bases.dtype), member.bases))
-        if len(parts) <= 1:
-            return parts[0] if parts else None
-        if parts[0].ndim == 3:
-            return torch.cat(parts, -1)
+            blocks.append(mix_bases(alpha.to(member.bases.dtype), member.bases))
+        if len(blocks) <= 1:
+            return blocks[0] if blocks else None
+        if blocks[0].ndim == 3:
+            return torch.cat(blocks, -1)
         rank = self.down.shape[1]
-        mix = parts[0].new_zeros(*parts[0].shape[:2], rank, rank)
-        for member, part in zip(self.members, parts, strict=True):
-            mix[..., member.ranks, member.ranks] = part
+        mix = blocks[0].new_zeros(*blocks[0].shape[:2], rank, rank)
+        for member, block in zip(self.members, blocks, strict=True):
+            mix[..., member.ranks, member.ranks] = block
         return mix
 
 
 def pack(terms: Sequence[Term], device: torch.device, dtype: torch.dtype) -> list[Bank]:
-    """The banks of these looks. Layers share one if their shapes and their parts are the same."""
-    on_layer: dict[str, list[Part]] = defaultdict(list)
+    """The banks of these looks. Layers share one if their shapes and occupants are the same."""
+    on_layer: dict[str, list[Occupant]] = defaultdict(list)
     for i, term in enumerate(terms):
         padded = _few_ranks(term.look)
         for name, layer in term.look.layers.items():
-            on_layer[name].append(Part(i, padded[layer.rank], layer.diagonal))
+            on_layer[name].append(Occupant(i, padded[layer.rank], layer.diagonal))
     alike = defaultdict(list)
     for name in sorted(on_layer):
-        for parts in _passes(terms, on_layer[name]):
-            layer = terms[parts[0].term].look.layers[name]
-            alike[tuple(parts), layer.down.shape[1:], layer.up.shape[0]].append(name)
-    return [Bank(terms, parts, names, device, dtype) for (parts, *_), names in alike.items()]
+        for occupants in _passes(terms, on_layer[name]):
+            layer = terms[occupants[0].term].look.layers[name]
+            alike[tuple(occupants), layer.down.shape[1:], layer.up.shape[0]].append(name)
+    return [Bank(terms, key[0], names, device, dtype) for key, names in alike.items()]
 
 
 def _few_ranks(look: Look) -> dict[int, int]:
@@ -200,24 +199,32 @@ def _few_ranks(look: Look) -> dict[int, int]:
     return padded
 
 
-def _passes(terms: Sequence[Term], parts: list[Part]) -> list[list[Part]]:
+def _passes(terms: Sequence[Term], occupants: list[Occupant]) -> list[list[Occupant]]:
     """Splits the looks on one layer into those that can be computed as one."""
-    passes: list[list[Part]] = []
-    open_pass: dict[tuple[str, bool, bool], list[Part]] = {}  # the last of each kind
-    for part in parts:
-        look = terms[part.term].look
-        dense = look.gated and not part.diagonal
+    if len(occupants) == 1:
+        return [occupants]
+    passes: list[list[Occupant]] = []
+    open_pass: dict[tuple[str, bool, bool], list[Occupant]] = {}  # the last of each kind
+    for occupant in occupants:
+        look = terms[occupant.term].look
+        dense = look.gated and not occupant.diagonal
         kind = look.activation, look.gated, dense
         joined = open_pass.get(kind, [])
-        joint_rank = part.rank + sum(other.rank for other in joined)
+        joint_rank = occupant.rank + sum(other.rank for other in joined)
         if not joined or (dense and joint_rank > MAX_JOINT_RANK):
             open_pass[kind] = joined = []
             passes.append(joined)
-        joined.append(part)
+        joined.append(occupant)
     return passes
 
 
-def _padded(layer: Layer, rank: int) -> Tensor:
+def _with_zeros(factor: Tensor, rank: int) -> list[Tensor]:
+    """A factor `[r, width]`, and the rows of zeros that bring it to a higher rank."""
+    own_rank, width = factor.shape
+    return [factor] if own_rank == rank else [factor, factor.new_zeros(rank - own_rank, width)]
+
+
+def _padded_bases(layer: Layer, rank: int) -> Tensor:
     """The layer's bases at a higher rank, through zeros."""
     more = rank - layer.rank
     return F.pad(layer.bases, (0, more) * (layer.bases.ndim - 1)) if more else layer.bases

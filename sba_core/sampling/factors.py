@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -41,24 +40,24 @@ class Factors(NamedTuple):
         return Factors(self.down, self.up, mix, gain, self.activation)
 
     def hidden(self, x: Tensor) -> Tensor:
-        """`gain · SiLU(M A x)` `[rows · tokens, P, R]`, from x `[rows, ..., d_in]`."""
+        """`gain · SiLU(M A x)` `[P, rows · tokens, R]`, from x `[rows, ..., d_in]`."""
         return self.activated(F.linear(x, self.down.flatten(0, 1)))
 
     def activated(self, h: Tensor) -> Tensor:
-        """`hidden`, from `A x` `[rows, ..., P · R]`."""
+        """`hidden`, from `A x` `[rows, ..., P · R]`, which it may overwrite."""
         layers, rank, _ = self.down.shape
-        if self.mix is not None or self.gain is not None:
-            h = h.reshape(self.rows or 1, -1, layers, rank)
-        if self.mix is not None and self.mix.ndim == 3:
-            h = h * self.mix.transpose(0, 1)[:, None]
-        elif self.mix is not None:
-            h = torch.einsum("ntpr,pnsr->ntps", h, self.mix)
+        by_row = self.mix is not None or self.gain is not None
+        h = h.reshape(-1, layers, rank).transpose(0, 1)
+        if by_row:
+            h = h.unflatten(1, (self.rows or 1, -1))
+        if self.mix is not None:
+            h = h * self.mix[:, :, None] if self.mix.ndim == 3 else h @ self.mix.mT
         if self.activation == "silu":
-            h = F.silu(h)
+            h = F.silu(h, inplace=True)
         if self.gain is not None:
-            h = h * self.gain.transpose(0, 1)[:, None]
-        return h.reshape(-1, layers, rank)
+            h = h * self.gain[:, :, None]
+        return h.flatten(1, 2) if by_row else h
 
     def updates(self, x: Tensor) -> Tensor:
         """What each layer adds: `[P, rows · tokens, d_out]`."""
-        return self.hidden(x).transpose(0, 1) @ self.up
+        return self.hidden(x) @ self.up

@@ -19,16 +19,31 @@ RowMap = Callable[[str, int], Tensor | None]
 class Group:
     """Layers that share one `Factors`. `W0 x` stays theirs, so any stored form of W0 works."""
 
-    def __init__(
-        self, name: str, modules: list[nn.Module], factors: Factors, row_map: RowMap | None
-    ) -> None:
+    factors: Factors  # only during a call
+
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
         self.name = name
         self.modules = modules
+        self.row_map: RowMap | None = None
+        self.inner: list[Forward] = []
+
+    def begin(self, factors: Factors, row_map: RowMap | None) -> None:
+        """Starts a call, around whichever forwards the layers have now."""
         self.factors = factors
         self.row_map = row_map
-        self.inner = [module.forward for module in modules]
+        self.inner = [module.forward for module in self.modules]
 
-    def forward_of(self, i: int) -> Forward:
+    def end(self) -> None:
+        """Lets go of all that the call made."""
+        vars(self).pop("factors", None)
+        self.row_map = None
+        self.inner = []
+
+    def forwards(self) -> list[tuple[nn.Module, Forward]]:
+        """Each layer, and its forward during a call."""
+        return [(module, self._forward_of(i)) for i, module in enumerate(self.modules)]
+
+    def _forward_of(self, i: int) -> Forward:
         # Dynamo knows a closure by its code. A partial it knows by identity, and would recompile.
         return lambda *args, **kwargs: self.forward(i, *args, **kwargs)
 
@@ -53,15 +68,20 @@ class Siblings(Group):
     """Linear layers that, unless a patch steps in, read the very same tensor, as q, k and v do.
 
     The first to be called does the shared work for all. The others use it if they are given that
-    same tensor. If not, the group's name goes into `parted`, and from then on each works alone.
+    same tensor. If not, they have `parted`, and from then on each works alone.
     """
 
-    def __init__(self, *group: Any, parted: set[str]) -> None:
-        super().__init__(*group)
-        self.parted = parted
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
+        super().__init__(name, modules)
+        self.parted = False
         self.shared_input: Tensor | None = None
         self.ready: dict[int, Tensor] = {}  # by layer: hidden values, or the kernel's outputs
         self.ran_ahead = False
+
+    def end(self) -> None:
+        super().end()
+        self.shared_input = None
+        self.ready.clear()
 
     def forward(self, i: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         h = self._take(i, x) if self.ready else None
@@ -74,7 +94,7 @@ class Siblings(Group):
 
         if h is None:
             factors = self.factors_for(x)
-            if len(self.inner) > 1 and not (args or kwargs or self.name in self.parted):
+            if len(self.inner) > 1 and not (args or kwargs or self.parted):
                 h = self._share(factors, i, x, y)
                 if self.ran_ahead:
                     return h
@@ -83,7 +103,7 @@ class Siblings(Group):
                 kernel = kernel_for(factors)
                 if kernel and kernel.add(x, [y], factors):
                     return y
-                h = factors.hidden(x)[:, 0]
+                h = factors.hidden(x)[0]
         y.view(-1, y.shape[-1]).addmm_(h, self.factors.up[i])
         return y
 
@@ -94,31 +114,31 @@ class Siblings(Group):
         return x.dtype == y.dtype == self.factors.down.dtype and y.is_contiguous()
 
     def _share(self, factors: Factors, first: int, x: Tensor, y: Tensor) -> Tensor:
-        """Makes every layer's part ready, and returns the first's."""
+        """Makes every layer's result ready, and returns the first's."""
         kernel = kernel_for(factors)
         if kernel:  # Calling the other layers now lets one launch serve them all.
-            parts = [y if i == first else forward(x) for i, forward in enumerate(self.inner)]
-            alike = all(part.dtype == y.dtype and part.is_contiguous() for part in parts)
-            if not alike or not kernel.add(x, parts, factors):
-                for part, update in zip(parts, factors.updates(x), strict=True):
-                    part += update.view(part.shape)
+            results = [y if i == first else forward(x) for i, forward in enumerate(self.inner)]
+            alike = all(each.dtype == y.dtype and each.is_contiguous() for each in results)
+            if not alike or not kernel.add(x, results, factors):
+                for result, update in zip(results, factors.updates(x), strict=True):
+                    result += update.view(result.shape)
         else:
-            parts = list(factors.hidden(x).unbind(1))
+            results = list(factors.hidden(x).unbind())
         self.shared_input = x
-        self.ready = dict(enumerate(parts))
+        self.ready = dict(enumerate(results))
         self.ran_ahead = kernel is not None
         return self.ready.pop(first)
 
     def _take(self, i: int, x: Tensor) -> Tensor | None:
-        """Layer i's ready part, if it is for x. What no layer will ask for is let go at once."""
-        part = self.ready.pop(i, None)
-        if part is None or x is not self.shared_input:
-            self.parted.add(self.name)
+        """Layer i's ready result, if it is for x. What no layer will ask for is let go at once."""
+        result = self.ready.pop(i, None)
+        if result is None or x is not self.shared_input:
+            self.parted = True
             self.ready.clear()
-            part = None
+            result = None
         if not self.ready:
             self.shared_input = None
-        return part
+        return result
 
 
 class Convolution(Group):

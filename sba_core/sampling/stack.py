@@ -13,7 +13,7 @@ from ..sdxl import z_of
 from .attach import Forward, swapped
 from .banks import pack
 from .factors import Factors
-from .layers import Convolution, RowMap, Siblings
+from .layers import Convolution, Group, RowMap, Siblings
 
 
 class Stack:
@@ -28,7 +28,12 @@ class Stack:
     ) -> None:
         self.terms, self.linears = list(terms), linears
         self.banks = pack(terms, device, dtype)
-        self.parted: set[str] = set()  # see `Siblings`
+        self.groups: list[Group] = []  # in the order of the banks and their siblings
+        for bank in self.banks:
+            kind = Convolution if bank.kernel else Siblings
+            for names in bank.siblings:
+                self.groups.append(kind(names[0], [linears[name] for name in names]))
+        self.forwards = [group.forwards() for group in self.groups]
         self.gates = {}
         for i, term in enumerate(terms):
             if term.look.gated:
@@ -58,21 +63,24 @@ class Stack:
             scales = torch.tensor(amounts or whole, dtype=torch.float32).to(z.device)
         # Folded or not, A and B are then one kind of tensor, so `torch.compile` makes one graph.
         with torch.inference_mode(False):
-            factors = [bank.factors(alphas, gains, scales) for bank in self.banks]
-        # Triton launches on the current device.
-        with swapped(self._forwards(factors, row_map)), torch.cuda.device_of(z):
-            yield logits
+            factors: list[Factors] = []
+            for bank in self.banks:
+                factors += bank.factors(alphas, gains, scales)
+        try:
+            # Triton launches on the current device.
+            with swapped(self._begun(factors, row_map)), torch.cuda.device_of(z):
+                yield logits
+        finally:
+            for group in self.groups:
+                group.end()
 
-    def _forwards(
-        self, factors: list[list[Factors]], row_map: RowMap | None
+    def _begun(
+        self, factors: list[Factors], row_map: RowMap | None
     ) -> Iterator[tuple[nn.Module, Forward]]:
-        for bank, of_bank in zip(self.banks, factors, strict=True):
-            for names, of_group in zip(bank.siblings, of_bank, strict=True):
-                modules = [self.linears[name] for name in names]
-                given = names[0], modules, of_group, row_map
-                group = Convolution(*given) if bank.kernel else Siblings(*given, parted=self.parted)
-                for i, module in enumerate(modules):
-                    yield module, group.forward_of(i)
+        """Each layer with its new forward. Of two groups on a layer, the later wraps the first."""
+        for group, its_factors, forwards in zip(self.groups, factors, self.forwards, strict=True):
+            group.begin(its_factors, row_map)
+            yield from forwards
 
 
 class _SteeredGate:
