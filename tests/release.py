@@ -19,6 +19,12 @@ RUNS = {
     "adaptive": ["--adaptive-rank", "--gate=frequency", "--bases=2"],
 }
 
+# Runs on `cluttered_data`, which later releases read in another way.
+CLUTTERED_RUNS = {
+    "cluttered": ["--trigger=sks style"],
+    "cluttered_folders": ["--folders-as-bases"],
+}
+
 # CFG is 1 because a later release may change what guidance does with an adapter.
 SMALL = {
     "KSampler": {"steps": 3, "cfg": 1},
@@ -41,6 +47,15 @@ def install_files(base):
         (base / "models" / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(RELEASE / source, base / "models" / target)
     shutil.copytree(RELEASE / "data", base / "input" / "my_pictures", dirs_exist_ok=True)
+
+
+def cluttered_data(folder):
+    """The release's pictures with a mask, a sample and a kohya `reg` folder among them."""
+    shutil.copytree(RELEASE / "data", folder)
+    for name in ("ink/000-masklabel.png", "ink/samples/a.png", "reg/3_shape/a.png"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "neon" / "001.png", folder / name)
+    return folder
 
 
 def small_prompt(name, server):

@@ -49,6 +49,8 @@ class Dataset:
     look_names: tuple[str, ...] = ()  # set if each subfolder is a look
     regularisation: tuple[Picture, ...] = ()
     notes: tuple[Note, ...] = ()
+    folder: Path = Path()
+    regularisation_folder: Path | None = None  # if one was chosen
 
     def pictures_of(self, look: str) -> list[Picture]:
         return [picture for picture in self.pictures if picture.look == look]
@@ -82,7 +84,15 @@ def read_dataset(
         raise _no_pictures(folder, notes)
 
     names = tuple(main.look_names()) if folders_as_bases else ()
-    return Dataset(pictures, trigger, names, tuple(others.values()), tuple(notes))
+    return Dataset(
+        pictures=pictures,
+        trigger=trigger,
+        look_names=names,
+        regularisation=tuple(others.values()),
+        notes=tuple(notes),
+        folder=main.folder,
+        regularisation_folder=regularisation.resolve() if regularisation else None,
+    )
 
 
 def look_names(folder: Path) -> list[str]:

@@ -39,13 +39,17 @@ def of_tensors(encoded: Iterable[tuple[str, Text, tuple[int, ...]]]) -> str:
     return hashlib.sha256(f"[{', '.join(rows)}]".encode()).hexdigest()[:32]
 
 
+def with_trigger(caption: str, trigger: str) -> str:
+    """The caption as digests hold it."""
+    if not trigger or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
+
+
 def _rows(pictures: Iterable[Picture], trigger: str, look: int | None = None) -> list[object]:
-    mention = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.IGNORECASE)
     rows: list[object] = []
     for picture in pictures:
-        caption = picture.written
-        if trigger and not mention.search(caption):
-            caption = f"{trigger}, {caption}" if caption else trigger
+        caption = with_trigger(picture.written, trigger)
         mask = [picture.mask.digest] if picture.mask else []
         if picture.repeats:
             rows.append((picture.digest, caption, picture.repeats, look, *mask))

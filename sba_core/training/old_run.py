@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..adapter import Gate, Look
+from ..data.dataset import Dataset
+from ..data.identity import of_dataset
 from ..storage import digest
-from . import identity, saves
-from .job import Job
+from . import identity, old_pictures, saves
+from .job import Job, log
 from .old_state import MERGED_PROJECTIONS, trained_layers
 from .output import is_unfinished
 from .state import Record, State
@@ -30,7 +32,7 @@ def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
     run_id = digest(saved)
 
     then = dict(saved)
-    then[identity.PICTURES] = then.pop("the pictures or captions", None)
+    then[identity.PICTURES] = _pictures_digest(then.pop("the pictures or captions", None), job)
     then[identity.START] = then.pop("the LoRA to start from", None)
     lora = job.start_from
     if isinstance(lora, Look):
@@ -46,7 +48,7 @@ def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
     pinned |= {name: then[name] for name in NEW_DEFAULTS if name in then}
     fixed_gate = None
     if job.folders:  # Its folders were one look's bases, under a gate that was fitted to them.
-        pinned |= {"bases": len(job.folders), "gate": "shared"}
+        pinned |= {"bases": len(_basis_names(job)), "gate": "shared"}
         fixed_gate = tensors["gate"]
 
     finished = job.output.exists() and not is_unfinished(job.output, run_id)
@@ -56,13 +58,32 @@ def migrated(tensors: dict[str, Tensor], saved: Any, job: Job) -> State:
     return State(record, losses, [tensors], {"model": tensors["model"]}, fixed_gate)
 
 
-def under_fixed_gate(start: Look, matrix: Tensor, folders: tuple[str, ...]) -> Look:
+def under_fixed_gate(start: Look, matrix: Tensor, job: Job) -> Look:
     """The look with a basis for each folder, and the gate whose weight and bias are `matrix`."""
     assert start.gate.z_width
+    folders = _basis_names(job)
     if matrix.shape != (1, len(folders), start.gate.z_width + 1) or not matrix.isfinite().all():
         raise ValueError("its gate is not one for these folders")
     gate = Gate(matrix[..., -1].float(), matrix[..., :-1].float())
     return replace(start, gate=gate, basis_names=folders)
+
+
+def _basis_names(job: Job) -> tuple[str, ...]:
+    return old_pictures.basis_names(job.data) if isinstance(job.data, Dataset) else ()
+
+
+def _pictures_digest(saved: object, job: Job) -> object:
+    """Today's digest in place of the saved one, if only the way that folders are read differs."""
+    if not isinstance(job.data, Dataset):
+        return saved
+    today, _ = of_dataset(job.data)
+    if saved == today or saved != old_pictures.digest_of(job.data):
+        return saved
+    log.info(
+        "The run goes on with its folder as this release reads it. The dataset's report shows "
+        "which pictures and captions that is."
+    )
+    return today
 
 
 def _lora_digest(lora: Look, merged_projections: bool) -> str:

@@ -20,7 +20,7 @@ from .learner import Learner
 from .plan import plan_of
 from .resuming import CantResume, damaged
 from .reviewer import Reviewer, typed_prompts
-from .start import starting_look
+from .start import starting_look, with_projection
 from .state import Record, State
 from .trainer import Trainer
 from .turns import even_shares
@@ -143,9 +143,11 @@ class Preparation:
         start = starting_look(examples, self.denoiser, settings, goal.origin)
         try:
             if self.state.fixed_gate is not None:
-                start = old_run.under_fixed_gate(start, self.state.fixed_gate, self.job.folders)
+                start = old_run.under_fixed_gate(start, self.state.fixed_gate, self.job)
             # Each look's saved state is let go once it is restored.
             state = self._stopped.looks.pop(0) if self._stopped else None
+            if state and "projection" in state:
+                start = with_projection(start, state["projection"])
             trainer = partial(Trainer, start, examples, self.denoiser, settings, self.job.processes)
             self.learners.append(Learner(goal, trainer, state))
         except SBAError:

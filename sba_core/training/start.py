@@ -60,6 +60,20 @@ def starting_look(
     return replace(start_from, layers=layers, gate=gate, activation=activation, basis_names=())
 
 
+def with_projection(start: Look, projection: Tensor) -> Look:
+    """The look with a gate that reads as many components as a stopped run's `projection` gives.
+
+    A new gate has one for each caption, up to a limit, and a release may count captions anew.
+    """
+    gate = start.gate
+    if gate.projection is None or projection.shape[1:] != gate.projection.shape[1:]:
+        return start
+    if len(projection) == len(gate.projection):
+        return start
+    weight = torch.zeros(*gate.bias.shape, len(projection))
+    return replace(start, gate=replace(gate, weight=weight, projection=projection.float()))
+
+
 def new_layer(
     linear: Any, rank: int, bases: int, generator: torch.Generator, near: bool = True
 ) -> Layer:

@@ -61,3 +61,26 @@ def test_a_stopped_run_goes_on_as_it_would_have(tmp_path, kind):
     assert len(losses) == len(expected)
     same = 4 if kind == "folders" else 8  # 0.1.0 would also have trained blends of the folders.
     assert losses[:same] == pytest.approx(expected[:same], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", release.CLUTTERED_RUNS)
+def test_a_run_whose_folder_now_reads_differently_goes_on_unless_it_changed(tmp_path, kind):
+    for file in (RELEASE / "runs").glob(f"{kind}.*"):
+        shutil.copy(file, tmp_path)
+    data, state = release.cluttered_data(tmp_path / "data"), tmp_path / f"{kind}.sba-state"
+    before = read_tensors(state)[0]["losses"].tolist()
+    command = ["train", "--model=demo", "--resume", f"--data={data}", f"--cache={tmp_path / 'c'}"]
+    command += [f"--output={state.with_suffix('.safetensors')}"]
+    command += [*release.SHARED_FLAGS, *release.CLUTTERED_RUNS[kind]]
+
+    caption = data / "ink" / "000.txt"
+    written = caption.read_bytes()
+    caption.write_bytes(b"another caption")
+    with pytest.raises(SystemExit, match="the pictures or captions have changed"):
+        main(command)
+    caption.write_bytes(written)
+
+    for steps in (8, 9):  # The second goes on from today's state.
+        main([*command, f"--steps={steps}"])
+        losses = read_tensors(state)[0]["losses"].tolist()
+        assert len(losses) == steps and losses[:4] == before
