@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sba_core.adapter import Linears, weight_shape
-from sba_core.lora.parts import ALPHA, DOWN, UP, as_tensors
+from sba_core.lora.pieces import ALPHA, DOWN, UP, as_tensors
 from sba_core.sdxl import select
 from sba_core.storage import write_tensors
 from scripts.in_process import Comfy

@@ -26,7 +26,7 @@ from sba_core.training.rates import full_rate, rate_at
 from sba_core.training.settings import Settings
 
 from .measuring import print_table
-from .quality_runs import with_spread
+from .quality_trials import with_spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH = 576

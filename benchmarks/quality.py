@@ -20,8 +20,8 @@ from sba_core.training.evaluation import AdaptedModel, EncodedPrompt, sample
 from sba_core.training.settings import Settings
 
 from .measuring import best_rate, print_table
-from .quality_runs import DENOISER, HOST, Run, loss_on, with_spread
 from .quality_tasks import PAIR, PROMPTS, SIDE, TASKS, write_tasks
+from .quality_trials import DENOISER, HOST, Trial, loss_on, with_spread
 
 SEEDS = 3
 FULL = Settings(steps=300, rank=4)
@@ -56,39 +56,39 @@ OPTION_TASKS = ("four_styles", "photographs")
 Row = list[object]
 
 
-def seeded(run: Run) -> list[Run]:
-    return [run.with_seed(seed) for seed in range(SEEDS)]
+def seeded(trial: Trial) -> list[Trial]:
+    return [trial.with_seed(seed) for seed in range(SEEDS)]
 
 
-def cell(run: Run, part: str = "test") -> str:
-    return with_spread([each.loss(part) for each in seeded(run)])
+def cell(trial: Trial, part: str = "test") -> str:
+    return with_spread([each.loss(part) for each in seeded(trial)])
 
 
-def peer(task: Path, rank: int, lr: float = 0) -> Run:
+def peer(task: Path, rank: int, lr: float = 0) -> Trial:
     """A LoRA under AdamW, at its best rate unless one is given."""
     lr = lr or PEER_RATES[rank][list(TASKS).index(task.name)]
-    return Run(task, replace(FULL, rank=rank, optimizer="adamw", lr=lr, decay="cosine", **LORA))
+    return Trial(task, replace(FULL, rank=rank, optimizer="adamw", lr=lr, decay="cosine", **LORA))
 
 
-def contenders(task: Path) -> dict[str, Run]:
-    runs = {f"LoRA {rank}, AdamW, 300 steps": peer(task, rank) for rank in PEER_RATES}
-    return runs | {name: Run(task, settings) for name, settings in METHODS.items()}
+def contenders(task: Path) -> dict[str, Trial]:
+    trials = {f"LoRA {rank}, AdamW, 300 steps": peer(task, rank) for rank in PEER_RATES}
+    return trials | {name: Trial(task, settings) for name, settings in METHODS.items()}
 
 
 def loss_rows(out: Path) -> Iterator[Row]:
     yield ["No adapter", "", *(f"{loss_on(out / task / 'test'):.1f}" for task in TASKS)]
     by_task = [contenders(out / task) for task in TASKS]
     for name in by_task[0]:
-        cells = [cell(runs[name]) for runs in by_task]
-        size = statistics.mean(runs[name].size() for runs in by_task)
+        cells = [cell(trials[name]) for trials in by_task]
+        size = statistics.mean(trials[name].size() for trials in by_task)
         yield [name, f"{size / 1000:.0f}k", *cells]
 
 
 def option_rows(out: Path) -> Iterator[Row]:
     for name, settings in OPTIONS.items():
-        runs = [Run(out / task, settings) for task in OPTION_TASKS]
-        cells = [cell(run) for run in runs]
-        figures = [each.gate_figures() for run in runs for each in seeded(run)]
+        trials = [Trial(out / task, settings) for task in OPTION_TASKS]
+        cells = [cell(trial) for trial in trials]
+        figures = [each.gate_figures() for trial in trials for each in seeded(trial)]
         yield [name, *cells, *(f"{mean:.2f}" for mean in torch.tensor(figures).mean(0))]
 
 
@@ -98,7 +98,7 @@ def other_prompt_rows(out: Path) -> Iterator[Row]:
     yield ["No adapter", f"{loss_on(task / 'others'):.1f}"]
     for name in ("LoRA 4, AdamW, 300 steps", "SBA 4, 150 steps"):
         yield [name, cell(contenders(task)[name], "others")]
-    waiting = replace(Run(task, HALF).look(), words="owl")
+    waiting = replace(Trial(task, HALF).look(), words="owl")
     yield ["The same, called by the word owl", f"{loss_on(task / 'others', waiting):.1f}"]
 
 
@@ -112,13 +112,13 @@ def pair_rows(out: Path) -> Iterator[Row]:
         "SBA 4, 150 steps": HALF,
     }
     for name, settings in methods.items():
-        runs = [Run(task, settings) for task in tasks]
+        trials = [Trial(task, settings) for task in tasks]
         better, together = [], []
         for seed in range(SEEDS):
-            looks = [run.with_seed(seed).look() for run in runs]
+            looks = [trial.with_seed(seed).look() for trial in trials]
             better.append(min(loss_on(out / "pair" / "test", look) for look in looks))
             together.append(loss_on(out / "pair" / "test", *looks))
-        yield [name, *map(cell, runs), with_spread(better), with_spread(together)]
+        yield [name, *map(cell, trials), with_spread(better), with_spread(together)]
 
 
 def rate_rows(out: Path) -> Iterator[Row]:
@@ -139,8 +139,8 @@ def draw_samples(out: Path) -> None:
     pictures = []
     for task, prompt in PROMPTS.items():
         positive = EncodedPrompt(prompt, *HOST.encode_text(prompt))
-        runs = contenders(out / task)
-        for adapter in (None, *(Adapter((runs[name].look(),)) for name in shown)):
+        trials = contenders(out / task)
+        for adapter in (None, *(Adapter((trials[name].look(),)) for name in shown)):
             model = AdaptedModel(DENOISER, adapter)
             latent = sample(model, positive, negative, SIDE, 0, HOST.guidance)
             pictures.append(to_picture(HOST.decode(latent)[0]))

@@ -10,7 +10,7 @@ from ..sba_core.adapter import Adapter, Window
 from .bridge import folders, inputs
 from .bridge.applied import Applied
 from .bridge.applying import hooks_for, put_on
-from .bridge.prompt_graph import sources, typed_text
+from .bridge.graph import sources, typed_text
 
 # Widgets keep their places: first the blocks that have a transformer in SDXL, and then the rest.
 TRANSFORMER_BLOCKS = {"input_blocks": (4, 5, 7, 8), "output_blocks": (0, 1, 2, 3, 4, 5)}

@@ -1,6 +1,5 @@
 """Exports an adapter's looks as the LoRAs that come closest to them."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..sba_core.adapter import Adapter
 from ..sba_core.controls import Controls
-from ..sba_core.errors import SBAError, printable
+from ..sba_core.errors import SBAError
+from ..sba_core.log import log
 from ..sba_core.lora.export import MAX_CFG, export, plan
 from ..sba_core.lora.mixing import remainder_notes
 from ..sba_core.training.host import SDXL_GUIDANCE
@@ -100,7 +100,7 @@ def _not_saved(path: Path) -> str:
         f"Not saved: a LoRA named {path.name} exists already. "
         "Choose another name, or turn on overwrite."
     )
-    logging.getLogger("sba").warning(printable(refusal))
+    log.warning(refusal)
     return refusal
 
 

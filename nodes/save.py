@@ -1,6 +1,5 @@
 """Saves a copy of an adapter under one's own names and words."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +8,7 @@ from comfy_api.latest import io
 from ..sba_core.adapter import Adapter
 from ..sba_core.editing import with_slider_names, with_words
 from ..sba_core.file_format import is_saved_as, save_adapter
+from ..sba_core.log import log
 from ..sba_core.metadata import for_a_copy
 from ..sba_core.report.description import as_text
 from .bridge import folders, inputs, results
@@ -59,7 +59,7 @@ class SaveSBAAdapter(io.ComfyNode):
                     f"Not saved: {path.name} exists already, and is another adapter. "
                     "Choose another name, or turn on overwrite."
                 )
-                logging.getLogger("sba").warning(refusal)
+                log.warning(refusal)
                 return io.NodeOutput(ui=results.text([refusal]))
             save_adapter(copy, path)
         return io.NodeOutput(ui=results.text([f"Saved {as_text(copy)}"]))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -105,6 +105,11 @@ class Term:
     def may_act(self, called: bool) -> bool:
         """Whether it acts at any step."""
         return self.strength != 0 and (called or self.controls.gate_override > 0)
+
+
+def called_anywhere(rows: Iterable[Sequence[bool]]) -> list[bool]:
+    """For each look, whether any of these results of `Controls.called` calls it."""
+    return [any(column) for column in zip(*rows, strict=True)]
 
 
 def alone(adapter: Adapter, *chosen: int, strength: float = 1.0) -> Controls:

@@ -39,7 +39,7 @@ LORA_KEY = re.compile(r"lora[._](up|down|A|B)|_lora\.|\.(hada|lokr|oft)_")
 LOOK_KEY = re.compile(r"looks\.(0|[1-9][0-9]?)\.(.+)", re.DOTALL)
 
 Tensors = dict[str, Tensor]
-Record = dict[str, Any]
+LookRecord = dict[str, Any]
 """All of a look that is not a tensor, as `sba.looks` holds it."""
 
 
@@ -116,8 +116,8 @@ def _tensors_of(look: Look) -> Tensors:
     return tensors
 
 
-def _record_of(look: Look) -> Record:
-    record: Record = {
+def _record_of(look: Look) -> LookRecord:
+    record: LookRecord = {
         "name": look.name,
         "activation": look.activation,
         "gate": look.gate.rule,
@@ -167,7 +167,7 @@ def _check_version(version: str | None, tensors: Tensors) -> None:
         )
 
 
-def _take_v1_record(metadata: dict[str, str], name: str) -> Record:
+def _take_v1_record(metadata: dict[str, str], name: str) -> LookRecord:
     """A version 1 file is one look with no words, whose facts lie among the file's own."""
     about = [key for key in (keys.GATE_SUMMARY, keys.TRAINING) if key in metadata]
     return {
@@ -197,7 +197,7 @@ def _looks(tensors: Tensors, records: Any) -> list[Look]:
     return looks
 
 
-def _look(tensors: Tensors, record: Record) -> Look:
+def _look(tensors: Tensors, record: LookRecord) -> Look:
     """Takes what it knows out of `tensors`. Any that are left are an error."""
     host_part = _take_host_part(tensors, record)
     names = sorted({key.rpartition(".sba_")[0] for key in tensors} - {""})
@@ -314,7 +314,7 @@ def _take_gate(tensors: Tensors, layers: list[str], rule: Rule) -> Gate:
     return Gate(bias, weight, projection, center, rule)
 
 
-def _take_host_part(tensors: Tensors, record: Record) -> HostPart | None:
+def _take_host_part(tensors: Tensors, record: LookRecord) -> HostPart | None:
     names = record.get("host_names", [])
     if not _is_list_of(str, names):
         raise SBAError("host_names must be a list of texts.")

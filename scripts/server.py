@@ -18,7 +18,7 @@ from .environment import CACHE, PYTHON, ROOT
 
 PACK_PARTS = ("__init__.py", "nodes", "sba_core", "web", "workflows", "pyproject.toml")
 WIDGET_KINDS = "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"
-Prompt = dict[str, dict[str, Any]]
+Graph = dict[str, dict[str, Any]]
 
 
 class RunFailed(Exception):
@@ -38,9 +38,9 @@ class Server:
         with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
-    def queue(self, prompt: Prompt) -> str:
+    def queue(self, graph: Graph) -> str:
         try:
-            answer = self.request("/prompt", {"prompt": prompt})
+            answer = self.request("/prompt", {"prompt": graph})
         except HTTPError as error:
             raise RunFailed(error.read().decode()) from None
         if answer["node_errors"]:
@@ -56,8 +56,8 @@ class Server:
                 raise RunFailed(detail.get("exception_message", "interrupted"))
         return record["outputs"]
 
-    def run(self, prompt: Prompt) -> dict[str, Any]:
-        return self.wait(self.queue(prompt))
+    def run(self, graph: Graph) -> dict[str, Any]:
+        return self.wait(self.queue(graph))
 
     def pictures(self, outputs: dict[str, Any]) -> list[Path]:
         images = [image for output in outputs.values() for image in output.get("images", [])]
@@ -121,11 +121,11 @@ def _answers(server: Server) -> bool:
     return True
 
 
-def as_prompt(workflow: dict[str, Any], server: Server) -> Prompt:
+def as_graph(workflow: dict[str, Any], server: Server) -> Graph:
     """A saved workflow in the API's form."""
     sources = {link: [str(node), slot] for link, node, slot, *_ in workflow["links"]}
     known = server.request("/object_info")
-    prompt = {}
+    graph = {}
     for node in workflow["nodes"]:
         if node["type"] not in known and node["type"].endswith("Note"):
             continue
@@ -133,8 +133,8 @@ def as_prompt(workflow: dict[str, Any], server: Server) -> Prompt:
         for wire in node.get("inputs", []):
             if wire.get("link"):
                 inputs[wire["name"]] = sources[wire["link"]]
-        prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
-    return prompt
+        graph[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+    return graph
 
 
 def _named_widgets(values: list[Any], declared: dict[str, Any]) -> dict[str, Any]:

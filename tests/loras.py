@@ -26,7 +26,7 @@ def draw(*shape, size=1.0):
     return size * torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5
 
 
-def parts_of(kind, shape, rank=2):
+def pieces_of(kind, shape, rank=2):
     """One layer's tensors, for a weight of this shape."""
     d_out, d_in, *kernel = shape
     ones = [1] * len(kernel)
@@ -73,7 +73,7 @@ def unet_tensors(linears, kind="lora", layers=UNET_LAYERS, rank=2, dotted=None):
     tensors = {}
     for name in layers:
         stem = f"lora_unet_{name.replace('.', '_')}" if dotted is None else dotted + name
-        tensors |= named(stem, parts_of(kind, weight_shape(linears[name]), rank))
+        tensors |= named(stem, pieces_of(kind, weight_shape(linears[name]), rank))
     return tensors
 
 
@@ -82,7 +82,7 @@ def text_tensors(kind="lora", width=32):
     tensors = {}
     for prefix in ("lora_te1_", "lora_te2_"):
         for name in TEXT_LAYERS:
-            parts = parts_of(kind, (width, width))
+            parts = pieces_of(kind, (width, width))
             if "lora_up.weight" in parts:
                 parts["lora_up.weight"] *= 10
             tensors |= named(prefix + name.replace(".", "_"), parts)

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from scripts.server import as_prompt
+from scripts.server import as_graph
 
 RELEASE = Path(__file__).with_name("released") / "0.1.0"
 WORKFLOWS = sorted(path.stem for path in (RELEASE / "workflows").glob("*.json"))
@@ -61,7 +61,7 @@ def cluttered_data(folder):
 def small_prompt(name, server):
     """A released workflow in the API's form, on the demo model."""
     workflow = json.loads((RELEASE / "workflows" / f"{name}.json").read_bytes())
-    prompt = as_prompt(workflow, server)
+    prompt = as_graph(workflow, server)
     for node in prompt.values():
         node["inputs"] |= SMALL.get(node["class_type"], {})
         if node["class_type"] == "CheckpointLoaderSimple":

@@ -29,11 +29,11 @@ function after(object, name, action) {
 }
 
 function question(places) {
-  const prompt = {};
+  const graph = {};
   for (const place of places) {
     const { node } = place;
     const withValues = isOurs(node) || node.inputs.some((input) => input.type === "CLIP");
-    prompt[idOf(place)] = {
+    graph[idOf(place)] = {
       class_type: node.comfyClass ?? node.type,
       inputs: inputsOf(place, withValues),
       off: isOff(place),
@@ -44,7 +44,7 @@ function question(places) {
   // Two tabs can have one id, as when two pictures from one workflow are opened.
   const { tab = activeTab(), refusal } = attempts.get(app.rootGraph.id) ?? {};
   const last = tab === activeTab() ? { workflow: app.rootGraph.id, refusal } : {};
-  return JSON.stringify({ prompt, ...last });
+  return JSON.stringify({ graph, ...last });
 }
 
 /** Reloads the lists of files when they have changed. That is slow, so it waits for a run to end. */

@@ -1,12 +1,12 @@
 """Puts a whole adapter on a MODEL and a CLIP, and takes it off again. Nodes start here."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...sba_core.adapter import Adapter
-from ...sba_core.errors import SBAError, printable, some_of
+from ...sba_core.errors import SBAError, some_of
+from ...sba_core.log import log
 from ...sba_core.lora.host_parts import (
     merged_kinds,
     schedule_notes,
@@ -93,6 +93,6 @@ def _text_left_out(applied: Applied, remedy: str) -> list[str]:
 
 def _say(notes: list[str]) -> None:
     for note in notes:
-        logging.getLogger("sba").warning(printable(note))
+        log.warning(note)
     if notes:
         results.text(notes)

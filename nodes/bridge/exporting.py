@@ -1,6 +1,6 @@
 """What an export needs of the host: its sampler, and its LoRA folders."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -16,9 +16,7 @@ from ...sba_core.lora.fitting import STEPS, Sampler, Watcher
 from ...sba_core.sdxl import z_of
 from . import folders, pictures, sdxl
 
-# By the node's `name`: the files that its last result spoke of, and how often they have changed.
-_files: dict[str, dict[Path, object]] = {}
-_changes: Counter[str] = Counter()
+_files: dict[str, set[Path]] = defaultdict(set)  # that its results spoke of, by the node's `name`
 
 
 def sampler(patcher: Any, clip: Any, latent: Any, negative: str, cfg: float) -> Sampler:
@@ -57,7 +55,10 @@ def namesakes(outputs: Iterable[Path]) -> dict[Path, Path]:
 
 
 def remember(name: str, paths: Iterable[Path]) -> None:
-    _files[name] = {path: _stamp(path) for path in paths}
+    """Watches the files that the node has just written, or found in its way."""
+    for path in paths:
+        folders.note_own_change(path)
+        _files[name].add(path)
 
 
 def fingerprint(name: str | None) -> int:
@@ -65,12 +66,6 @@ def fingerprint(name: str | None) -> int:
 
     A name that comes by a link is None here, and stands for every name.
     """
-    for known, files in list(_files.items()):
-        if any(_stamp(path) != stamp for path, stamp in files.items()):
-            _changes[known] += 1
-            del _files[known]
-    return _changes.total() if name is None else _changes[name]
-
-
-def _stamp(path: Path) -> object:
-    return folders.stamp(path) if path.exists() else None
+    if name is None:
+        return folders.all_outside_changes()
+    return sum(map(folders.outside_changes, _files.get(name, ())))

@@ -61,8 +61,7 @@ class Guidance:
         ears = [applied.ear for applied in self.applied]
         self._prompts = {}
         for cond in everything:
-            pooled = cond.get("pooled_output")
-            self._prompts[cond["uuid"]] = prompts_of(cond["cross_attn"], pooled, ears)
+            self._prompts[cond["uuid"]] = prompts_of(cond["cross_attn"], cond, ears)
 
         positives = conds.get("positive") or everything  # A custom guider may have other names.
         self._second = self._text_of(conds.get("middle", []))  # DualCFGGuider's other positive

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...sba_core.controls import Prompt
-from ...sba_core.errors import SBAError
 from ...sba_core.phrasebook import Phrasebook, Signs, read, signs_of
+from .sdxl import pooled_rows
 
 Tokens = dict[str, list[list[tuple[Any, ...]]]]
 """For each text encoder, chunks of (token, weight)."""
@@ -92,10 +92,11 @@ def ear_of(clip: Any) -> Ear | None:
     return None if clip is None else getattr(clip.tokenizer, "sba_ear", None)
 
 
-def prompts_of(context: Tensor, pooled: Tensor | None, ears: Iterable[Ear | None]) -> list[Prompt]:
+def prompts_of(
+    context: Tensor, options: dict[str, Any], ears: Iterable[Ear | None]
+) -> list[Prompt]:
     """One for each row of a conditioning, which nearly always has one."""
-    if pooled is None:
-        raise SBAError("This conditioning has no pooled text. It must come from an SDXL CLIP.")
+    pooled = pooled_rows(options)
     books = [ear.contexts for ear in {*ears, _ears_by_pooled.get(pooled)} if ear]
     prompts = []
     for row in range(max(len(context), len(pooled))):
@@ -107,7 +108,7 @@ def prompts_of(context: Tensor, pooled: Tensor | None, ears: Iterable[Ear | None
 def first_prompt(conditioning: list[Any], ears: Iterable[Ear | None] = ()) -> Prompt:
     """Of a CONDITIONING."""
     context, options = conditioning[0]
-    return prompts_of(context, options.get("pooled_output"), ears)[0]
+    return prompts_of(context, options, ears)[0]
 
 
 def _tokenizing(tokenize: Callable[..., Tokens], ear: Ear) -> Callable[..., Tokens]:

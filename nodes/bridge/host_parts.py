@@ -1,6 +1,5 @@
 """Looks' host parts on a model: merged as Load LoRA merges them, for the runs that call them."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ...sba_core.adapter import Adapter, Look
 from ...sba_core.controls import Controls, Term
-from ...sba_core.errors import SBAError, printable
+from ...sba_core.errors import SBAError
+from ...sba_core.log import log
 from ...sba_core.lora.host_parts import (
     amount_of,
     merged_kinds,
@@ -62,7 +62,7 @@ def merged_for_training(model: Any, clip: Any, look: Look) -> tuple[Any, Any]:
 
 
 def _wrap(model: Any, adapter: Adapter) -> None:
-    """Puts our wrapper last, so that it runs inside the one that makes the `Run`."""
+    """Puts our wrapper last, so that it runs inside the one that makes the `SamplerRun`."""
     options = model.model_options["transformer_options"]
     was_there = options.get("wrappers", {}).get(WrappersMP.OUTER_SAMPLE, {}).pop(KEY, None)
     if was_there or any(look.host_part for look in adapter.looks):
@@ -120,6 +120,6 @@ def _report_unused_clip(conds: list[Cond], cues: list[Cue]) -> None:
                 f"Left out: the text encoder part of {', '.join(names)}. The prompts weren't "
                 "encoded with the SBA node's CLIP output."
             )
-            logging.getLogger("sba").warning(printable(note))
+            log.warning(note)
             if applied.ear and applied.node_id:  # A node without CLIP has said so itself.
                 results.keep("text", [note], applied.node_id)

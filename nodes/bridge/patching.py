@@ -14,10 +14,10 @@ from torch import Tensor
 from ...sba_core.adapter import Adapter
 from . import merging, sdxl
 from .applied import Applied
-from .run import Run, lone_call
+from .sampler_run import SamplerRun, lone_call
 
 KEY = "sba"  # of our wrappers, and of a model's adapters in its `transformer_options`
-RUN = "sba_run"  # of the `Run`, in the options that a sampler has for one run
+RUN = "sba_run"  # of the `SamplerRun`, in the options that the sampler has
 LARGE = 128 * 2**20  # Smaller adapters fit in the memory that the host keeps spare.
 
 
@@ -99,7 +99,7 @@ def _set_wrappers(options: dict[str, Any], wanted: bool) -> None:
 def _around_run(executor: Any, noise: Tensor, *args: Any, **kwargs: Any) -> Any:
     guider = executor.class_obj
     options = guider.model_options["transformer_options"]
-    options[RUN] = run = Run(guider.conds, _audible(options.get(KEY, [])), len(noise))
+    options[RUN] = run = SamplerRun(guider.conds, _audible(options.get(KEY, [])), len(noise))
     try:
         result = executor(noise, *args, **kwargs)
     finally:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from .prompt_graph import Prompt, signatures
+from .graph import Graph, signatures
 
 MAX_KEPT = 1024
 
@@ -48,8 +48,8 @@ def keep(kind: str, value: object, node_id: str | None = None) -> None:
     server, context = getattr(PromptServer, "instance", None), get_executing_context()
     if server is None or context is None:
         return
-    for _, prompt_id, prompt, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
-        signed = signatures(prompt)
+    for _, prompt_id, graph, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+        signed = signatures(graph)
         speaker, subject = signed.get(context.node_id), signed.get(node_id or context.node_id)
         if prompt_id != context.prompt_id or not speaker or not subject:
             continue
@@ -70,40 +70,40 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
-    """A workflow's latest run. `results` has, for each node, each kind's values."""
+class Execution:
+    """One run of a workflow. `results` has, for each node, each kind's values."""
 
-    prompt: Prompt = field(default_factory=dict)
+    graph: Graph = field(default_factory=dict)
     results: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
-def refused_run(node_errors: dict[str, Any]) -> Run:
+def refused(node_errors: dict[str, Any]) -> Execution:
     """A run that the host would not queue, from its answer."""
     failures = {}
     for node_id, node in node_errors.items():
         causes = [f"{error['message']}: {error['details']}" for error in node["errors"]]
         failures[node_id] = Failure("\n".join(causes))
-    return Run(failures=failures)
+    return Execution(failures=failures)
 
 
-def last_run(workflow_id: str | None) -> Run:
+def latest(workflow_id: str | None) -> Execution:
     """The workflow's run in progress, or else its last in the host's history."""
     queue = PromptServer.instance.prompt_queue
     running = [{"prompt": item} for item in queue.get_current_queue_volatile()[0]]
     for entry in reversed([*queue.get_history().values(), *running]):
-        _, prompt_id, prompt, extra, *_ = entry["prompt"]
+        _, prompt_id, graph, extra, *_ = entry["prompt"]
         if workflow_id and _workflow_id(extra) == workflow_id:
             messages = dict((entry.get("status") or {}).get("messages", []))
             # The host tells which nodes were cached only once the run has ended.
-            cached = messages.get("execution_cached", {}).get("nodes", prompt)
+            cached = messages.get("execution_cached", {}).get("nodes", graph)
             failures = {}
             error = messages.get("execution_error")
             if error:
                 ours = "sba_core" in error["exception_type"]
                 failures[error["node_id"]] = Failure(error["exception_message"], ours)
-            return Run(prompt, _results(prompt_id, prompt, cached), failures)
-    return Run()
+            return Execution(graph, _results(prompt_id, graph, cached), failures)
+    return Execution()
 
 
 def _workflow_id(extra: dict[str, Any]) -> object:
@@ -113,8 +113,8 @@ def _workflow_id(extra: dict[str, Any]) -> object:
         return None
 
 
-def _results(prompt_id: str, prompt: Prompt, cached: Any) -> dict[str, dict[str, list[Any]]]:
-    signed = signatures(prompt)
+def _results(prompt_id: str, graph: Graph, cached: Any) -> dict[str, dict[str, list[Any]]]:
+    signed = signatures(graph)
     by_subject: dict[str, dict[str, list[Any]]] = {}
     with _lock:
         for node_id, signature in signed.items():

@@ -78,7 +78,13 @@ def encode(clip: Any, text: str, **options: Any) -> list[Any]:
 
 
 def pooled_of(conditioning: list[Any]) -> Tensor:
-    pooled = conditioning[0][1].get("pooled_output")
+    """The pooled text `[d_c]` of a CONDITIONING's first row."""
+    return pooled_rows(conditioning[0][1])[0].float().cpu()
+
+
+def pooled_rows(options: dict[str, Any]) -> Tensor:
+    """One conditioning's pooled texts `[rows, d_c]`."""
+    pooled = options.get("pooled_output")
     if pooled is None:
         raise SBAError("This conditioning has no pooled text. It must come from an SDXL CLIP.")
-    return pooled[0].float().cpu()
+    return pooled

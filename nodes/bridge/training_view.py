@@ -12,6 +12,7 @@ import comfy.model_management
 import comfy.utils
 from PIL import Image
 
+from ...sba_core.log import log
 from ...sba_core.training.job import Report
 from ...sba_core.training.signals import StopSignals
 from . import results
@@ -44,14 +45,13 @@ class TrainingView(logging.Handler):
     @contextmanager
     def open(self) -> Iterator[None]:
         """Shows a run, up to any ending."""
-        logger = logging.getLogger("sba")
-        logger.addHandler(self)
+        log.addHandler(self)
         try:
             with saving_before_exit(self._signals):
                 self.show()
                 yield
         finally:
-            logger.removeHandler(self)
+            log.removeHandler(self)
             self._activity = "" if self._news else "Stopped before the first step."
             self.show()
 

@@ -11,7 +11,7 @@ from ...sba_core.adapter import HostPart, Look
 from ...sba_core.errors import SBAError
 from ...sba_core.lora.host_parts import sides_of
 from ...sba_core.lora.names import is_text, kohya_stem
-from ...sba_core.lora.parts import as_tensors, outputs_of
+from ...sba_core.lora.pieces import as_tensors, outputs_of
 from .applied import Applied
 
 Owner = tuple[Applied, int]
@@ -34,14 +34,14 @@ def add(patcher: Any, look: Look, strengths: Mapping[str, float], owner: Owner |
     name = _names.setdefault(look.host_part, uuid.uuid4())
     missing = []
     for layer, strength in strengths.items():
-        parts = sides.text[layer] if is_text(layer) else sides.unet[layer]
+        pieces = sides.text[layer] if is_text(layer) else sides.unet[layer]
         key = f"{layer}.weight" if is_text(layer) else f"diffusion_model.{layer}.weight"
         if key not in weights:
             missing.append(layer)
             continue
-        if outputs_of(parts) not in (None, weights[key].shape[0]):
+        if outputs_of(pieces) not in (None, weights[key].shape[0]):
             raise SBAError(f"{look.name} was made for another model: {layer} has another size.")
-        loaded = comfy.lora.load_lora(as_tensors({layer: parts}), {kohya_stem(layer): key})
+        loaded = comfy.lora.load_lora(as_tensors({layer: pieces}), {kohya_stem(layer): key})
         for target in loaded.keys() & weights.keys():
             patch = _marked((strength, loaded[target], 1.0, None, None), owner)
             patcher.patches.setdefault(target, []).append(patch)

@@ -21,22 +21,18 @@ from ...sba_core.training.job import Job
 from ...sba_core.training.plan import plan_of
 from ...sba_core.training.settings import Settings
 from ..bridge import folders
-from ..bridge.prompt_graph import Prompt, sources
+from ..bridge.graph import Graph, OnlyARunCanTell, sources
 from ..dataset import chosen_folder
 from ..train import ADAPTER_MARK
 
 Facts = dict[str, Any]
 
 
-class _Unknown(Exception):
-    """Only a run can tell."""
-
-
-def forecast(prompt: Prompt, node_id: str) -> Facts | None:
+def forecast(graph: Graph, node_id: str) -> Facts | None:
     """The adapter that this node loads, makes or is given, or None if only a run can tell."""
     try:
-        return _adapter_of(prompt, node_id)
-    except (_Unknown, RecursionError):
+        return _adapter_of(graph, node_id)
+    except (OnlyARunCanTell, RecursionError):
         return None
 
 
@@ -50,22 +46,22 @@ def sketch(facts: Facts) -> Adapter:
     return Adapter(tuple(looks), name=facts["name"])
 
 
-def _adapter_of(prompt: Prompt, node_id: str) -> Facts:
-    kind = prompt[node_id]["class_type"]
+def _adapter_of(graph: Graph, node_id: str) -> Facts:
+    kind = graph[node_id]["class_type"]
     if kind in ("LoadSBAAdapter", "CreateSBAHook"):
-        name = _value(prompt, node_id, "adapter_name", str)
+        name = _value(graph, node_id, "adapter_name", str)
         return _file(folders.find("sba", name)) | {"file": name}
     if kind in ("ApplySBAAdapter", "ExportSBAAsLoRA"):
-        return _adapter_of(prompt, _source(prompt, node_id, "adapter"))
+        return _adapter_of(graph, _source(graph, node_id, "adapter"))
     if kind == "MixLoRAsAsSBA":
-        return _mixed(prompt, node_id)
+        return _mixed(graph, node_id)
     if kind == "TrainSBAAdapter":
-        return _trained(prompt, node_id)
-    raise _Unknown
+        return _trained(graph, node_id)
+    raise OnlyARunCanTell
 
 
-def _mixed(prompt: Prompt, node_id: str) -> Facts:
-    looks = _entries(prompt, _source(prompt, node_id, "loras"))
+def _mixed(graph: Graph, node_id: str) -> Facts:
+    looks = _entries(graph, _source(graph, node_id, "loras"))
     names = mixing.look_names([look["name"] for look in looks])
     named = []
     for look, name in zip(looks, names, strict=True):
@@ -73,31 +69,31 @@ def _mixed(prompt: Prompt, node_id: str) -> Facts:
     return _made_of("the mix", named)
 
 
-def _entries(prompt: Prompt, node_id: str) -> list[Facts]:
+def _entries(graph: Graph, node_id: str) -> list[Facts]:
     """The looks of a chain of mix entries that ends at this one."""
-    value = partial(_value, prompt, node_id)
-    kind = prompt[node_id]["class_type"]
+    value = partial(_value, graph, node_id)
+    kind = graph[node_id]["class_type"]
     if kind == "SBAMixEntry":
         looks = [_new_look(Path(value("lora_name", str)).stem)]
     elif kind == "SBAMixAdapter":
         looks = _file(folders.find("sba", value("adapter_name", str)))["looks"]
     else:
-        raise _Unknown
+        raise OnlyARunCanTell
     window = Window(*(value(name, float) for name in ("start_percent", "end_percent", "fade")))
     tuning = mixing.Tuning(words=value("prompt", str).strip(), window=window)
     tuned = tuning.on(mixing.Source("", sketch({"name": "", "looks": looks}).looks))
 
-    earlier = sources(prompt, node_id).get("loras")
-    found = _entries(prompt, earlier) if earlier else []
-    entry = {"origin": node_id, "muted": prompt[node_id]["inputs"].get("strength") == 0}
+    earlier = sources(graph, node_id).get("loras")
+    found = _entries(graph, earlier) if earlier else []
+    entry = {"origin": node_id, "muted": graph[node_id]["inputs"].get("strength") == 0}
     for facts, look in zip(looks, tuned.looks, strict=True):
         found.append(facts | entry | {"words": look.words, "window": list(astuple(look.window))})
     return found
 
 
-def _trained(prompt: Prompt, node_id: str) -> Facts:
+def _trained(graph: Graph, node_id: str) -> Facts:
     """A run that may not overwrite its file can only go on with the looks that are in it."""
-    value = partial(_value, prompt, node_id)
+    value = partial(_value, graph, node_id)
     output = folders.output_path("sba", value("name", str))
     saved = _file(output) if output.is_file() else None
     if saved and value("if_exists", str) != "overwrite":
@@ -107,7 +103,7 @@ def _trained(prompt: Prompt, node_id: str) -> Facts:
     earlier = None
     if start.startswith(ADAPTER_MARK):
         earlier = _file(folders.find("sba", start.removeprefix(ADAPTER_MARK)))
-    dataset = _dataset(prompt, _source(prompt, node_id, "dataset"))
+    dataset = _dataset(graph, _source(graph, node_id, "dataset"))
     start_from = sketch(earlier) if earlier else None
     plan = plan_of(Job(_no_host, dataset, Settings(), output, output.parent, "stop", start_from))
     looks = list(earlier["looks"]) if earlier else []
@@ -130,14 +126,14 @@ def _no_host(_: object) -> NoReturn:
     raise AssertionError("A plan needs no model.")
 
 
-def _dataset(prompt: Prompt, node_id: str) -> Dataset:
+def _dataset(graph: Graph, node_id: str) -> Dataset:
     """With its looks' names and its trigger, and no pictures."""
-    value = partial(_value, prompt, node_id)
-    kind = prompt[node_id]["class_type"]
+    value = partial(_value, graph, node_id)
+    kind = graph[node_id]["class_type"]
     if kind == "SBADatasetFromLatents":
         return Dataset([])
     if kind != "SBADataset":
-        raise _Unknown
+        raise OnlyARunCanTell
     names: tuple[str, ...] = ()
     if value("folders_as_bases", bool):
         folder = chosen_folder(value("folder", str))
@@ -171,16 +167,16 @@ def _described(path: Path, stamp: object) -> Facts:
     return describe(load_outline(path))
 
 
-def _source(prompt: Prompt, node_id: str, name: str) -> str:
-    source = sources(prompt, node_id).get(name)
+def _source(graph: Graph, node_id: str, name: str) -> str:
+    source = sources(graph, node_id).get(name)
     if source is None:
-        raise _Unknown
+        raise OnlyARunCanTell
     return source
 
 
-def _value(prompt: Prompt, node_id: str, name: str, kind: type) -> Any:
+def _value(graph: Graph, node_id: str, name: str, kind: type) -> Any:
     """A widget's value, unless another node gives it."""
-    value = prompt[node_id]["inputs"].get(name)
+    value = graph[node_id]["inputs"].get(name)
     if not isinstance(value, (int, float) if kind is float else kind):
-        raise _Unknown
+        raise OnlyARunCanTell
     return value

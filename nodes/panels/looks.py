@@ -1,21 +1,22 @@
 """The view of a node with sliders: its looks, whether each will act, and why."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 from ...sba_core.adapter import Adapter, Window
-from ...sba_core.controls import Controls, UnknownWords, alone, look_numbers
+from ...sba_core.controls import Controls, UnknownWords, alone, called_anywhere, look_numbers
 from ...sba_core.errors import SBAError
 from ...sba_core.report.calls import reasons
 from ...sba_core.report.drawing import COLOURS
 from ...sba_core.words import phrases
+from ..bridge.graph import Graph, sources, users
 from ..bridge.inputs import SLIDERS
-from ..bridge.prompt_graph import Prompt, sources, users
-from ..bridge.results import Run
+from ..bridge.results import Execution
+from .elements import Element, button, line, plot
 from .forecast import Facts, sketch
-from .memory import Seat, Settings, reseated
-from .parts import Part, button, line, plot
+from .memory import Seat, Widgets, reseated
 from .strengths import strengths
 from .texts import texts_for
 
@@ -25,33 +26,33 @@ SOME_OVERRIDE = 0.5  # what is offered for a basis that the gate leaves out
 class LooksView:
     """One node's view. Its `controls` are those that the widgets hold once `edits` are made."""
 
-    def __init__(self, prompt: Prompt, node_id: str, facts: Facts, run: Run) -> None:
-        self.prompt, self.node_id, self.facts = prompt, node_id, facts
-        self.node = prompt[node_id]
+    def __init__(self, graph: Graph, node_id: str, facts: Facts, execution: Execution) -> None:
+        self.graph, self.node_id, self.facts = graph, node_id, facts
+        self.node = graph[node_id]
         self.inputs = self.node["inputs"]
-        self.linked = sources(prompt, node_id)
+        self.linked = sources(graph, node_id)
         self.adapter = sketch(facts)
         self.lone = len(self.adapter.looks) == 1
-        self.texts = texts_for(prompt, node_id)
-        self.reports = reports_on(run, node_id, facts)
-        self.ran_with = run.prompt.get(node_id, {}).get("inputs", {})
+        self.texts = texts_for(graph, node_id)
+        self.reports = reports_on(execution, node_id, facts)
+        self.ran_with = execution.graph.get(node_id, {}).get("inputs", {})
 
         self.window = Window(self._number("start_percent", 0), self._number("end_percent", 1))
         always_on = "" if "always_on" in self.linked else self.inputs.get("always_on") or ""
         sliders = [self._number(name, 1) for name in SLIDERS]
-        self.held = Settings(sliders, look_numbers(str(always_on)), self.node.get("memory"))
-        self.settings = self._reseated()
+        self.held = Widgets(sliders, look_numbers(str(always_on)), self.node.get("memory"))
+        self.seated = self._reseated()
         self.controls = Controls(
             self._number("strength", 1),
             self._number("gate_override", 0),
-            self.settings.sliders,
-            always_on=self.settings.always_on,
+            self.seated.sliders,
+            always_on=self.seated.always_on,
         )
         self.controls.check(self.adapter)
         self.by_words = self._called_by_words()
         self.controls = replace(self.controls, always_on={*self.controls.always_on, *self._woken()})
 
-    def view(self) -> Part:
+    def view(self) -> Element:
         if self.node["class_type"] == "ExportSBAAsLoRA":
             return self._export_view()
         return {
@@ -63,7 +64,7 @@ class LooksView:
             "edits": self._edits(),
         }
 
-    def _export_view(self) -> Part:
+    def _export_view(self) -> Element:
         """Export's widgets only amend its model's settings, so they alone foretell nothing."""
         text = (
             "It takes the settings of the Load or Apply node on its model. "
@@ -82,7 +83,7 @@ class LooksView:
             raise SBAError(f"{name} is not a number.")
         return value
 
-    def _reseated(self) -> Settings:
+    def _reseated(self) -> Widgets:
         if self.linked.keys() & {*SLIDERS, "always_on"}:  # Another node's value can't be moved.
             return self.held._replace(memory=None)
         seats = []
@@ -108,14 +109,11 @@ class LooksView:
 
     def _called(self, controls: Controls) -> list[Any]:
         assert self.texts
-        called = [False] * len(self.adapter.looks)
+        rows = [[False] * len(self.adapter.looks)]
         for positive in self.texts.positives:
-            try:
-                here = controls.called(self.adapter, positive, self.texts.negative)
-            except UnknownWords:
-                continue
-            called = [one or other for one, other in zip(called, here, strict=True)]
-        return called
+            with suppress(UnknownWords):
+                rows.append(controls.called(self.adapter, positive, self.texts.negative))
+        return called_anywhere(rows)
 
     def _woken(self) -> list[int]:
         """The numbers of the looks whose slider was just dragged, and would do nothing."""
@@ -127,20 +125,20 @@ class LooksView:
                 woken.append(i + 1)
         return [] if "always_on" in self.linked else woken
 
-    def _edits(self) -> Part | None:
+    def _edits(self) -> Element | None:
         values: dict[str, Any] = {}
-        for name, old, new in zip(SLIDERS, self.held.sliders, self.settings.sliders, strict=True):
+        for name, old, new in zip(SLIDERS, self.held.sliders, self.seated.sliders, strict=True):
             if new != old:
                 values[name] = new
         if self.controls.always_on != self.held.always_on:
             values["always_on"] = _as_text(self.controls)
-        if values or self.settings.memory != self.held.memory:
-            return {"values": values, "memory": self.settings.memory}
+        if values or self.seated.memory != self.held.memory:
+            return {"values": values, "memory": self.seated.memory}
         return None
 
-    def _widgets(self) -> Part:
+    def _widgets(self) -> Element:
         names = self.adapter.slider_names
-        widgets: Part = {"always_on": {"hidden": True}}
+        widgets: Element = {"always_on": {"hidden": True}}
         for k, slider in enumerate(SLIDERS):
             if k < len(names):
                 widgets[slider] = {"label": names[k], "colour": COLOURS[k]}
@@ -148,7 +146,7 @@ class LooksView:
                 widgets[slider] = {"label": f"{slider} (spare)", "hidden": True}
         return widgets
 
-    def _buttons(self) -> list[Part]:
+    def _buttons(self) -> list[Element]:
         buttons = []
         names = self.adapter.slider_names
         for k, name in enumerate(names if len(names) > 1 else ()):
@@ -157,7 +155,7 @@ class LooksView:
         title = "Every slider to 1, and the prompt chooses"
         return [*buttons, button("Reset", title, _as_values(self.adapter, Controls()))]
 
-    def _looks(self) -> list[Part]:
+    def _looks(self) -> list[Element]:
         now = self._reasons()
         rows = []
         for i, look in enumerate(self.adapter.looks):
@@ -173,7 +171,7 @@ class LooksView:
             })  # fmt: skip
         return rows
 
-    def _notes(self, i: int, now: str | None) -> list[Part]:
+    def _notes(self, i: int, now: str | None) -> list[Element]:
         """What a look will do, and what it did in the last run if that was something else."""
         look, last = self.adapter.looks[i], last_reason(self.reports, i)
         if self.facts["looks"][i].get("muted"):
@@ -214,7 +212,7 @@ class LooksView:
     def _gates_prompt(self) -> str:
         return "a typical prompt" if self._gate() is self.facts["looks"][0] else "the last prompt"
 
-    def _plot(self) -> Part | None:
+    def _plot(self) -> Element | None:
         if self._given():
             return None
         always = self.controls.always_on
@@ -232,7 +230,7 @@ class LooksView:
         drawn = plot(curves, ("noise", "picture"), caption)
         return drawn and drawn | {"high": max(1, drawn["high"])}
 
-    def _idle_sliders(self) -> list[Part]:
+    def _idle_sliders(self) -> list[Element]:
         """Says why sliders do nothing, where the cause is not one look's."""
         lines = []
         if self._given():
@@ -240,12 +238,12 @@ class LooksView:
         if self.controls.strength == 0:
             lines.append(line("No slider acts, as strength is 0."))
         if "block_weights" in self.linked:
-            weights = self.prompt[self.linked["block_weights"]]["inputs"]
+            weights = self.graph[self.linked["block_weights"]]["inputs"]
             if all(weights.get(side) == 0 for side in ("down", "middle", "up")):
                 lines.append(line("No slider acts, as the block weights are all 0."))
         if self.window.start == self.window.end:
             lines.append(line("No slider acts, as start_percent equals end_percent."))
-        if not self.node.get("off") and not users(self.prompt, self.node_id):
+        if not self.node.get("off") and not users(self.graph, self.node_id):
             lines.append(line("No slider acts until the first output is connected."))
         if self.lone and not self._gate()["curve"]:
             lines.append(line("Run once to see when each basis acts.", "quiet"))
@@ -257,26 +255,26 @@ class LooksView:
             lines.append(line(text, button=offer))
         return lines
 
-    def _summary(self) -> list[Part]:
+    def _summary(self) -> list[Element]:
         facts = self.facts
         ranks = dict.fromkeys(look["rank"] for look in facts["looks"] if look["rank"])
-        parts = [
+        remarks = [
             f"Rank {', '.join(ranks)}" if ranks else "",
             ", ".join(facts["targets"]).replace("_", "-"),
             f"trained on {facts['model']}" if facts["model"] else "",
         ]
-        lines = [line(" · ".join(filter(None, parts)), "quiet")] if any(parts) else []
+        lines = [line(" · ".join(filter(None, remarks)), "quiet")] if any(remarks) else []
         if facts["remainders"]:
             lines.append(line(f"Also load as LoRA: {', '.join(facts['remainders'])}"))
         return lines
 
 
-def reports_on(run: Run, node_id: str, facts: Facts) -> list[dict[str, Any]]:
+def reports_on(execution: Execution, node_id: str, facts: Facts) -> list[dict[str, Any]]:
     """Each sampler's report on this node in the last run, if it had the same file and looks."""
-    ran_with = run.prompt.get(node_id, {}).get("inputs", {}).get("adapter_name")
+    ran_with = execution.graph.get(node_id, {}).get("inputs", {}).get("adapter_name")
     if isinstance(ran_with, str) and facts.get("file", ran_with) != ran_with:
         return []
-    reports = run.results.get(node_id, {}).get("sampling", [])
+    reports = execution.results.get(node_id, {}).get("sampling", [])
     return [report for report in reports if _identity(report["facts"]) == _identity(facts)]
 
 
@@ -287,7 +285,7 @@ def last_reason(reports: list[dict[str, Any]], look: int) -> str | None:
     return (called or said)[0]["why"] if said else None
 
 
-def last_calls(reports: list[dict[str, Any]]) -> list[Part]:
+def last_calls(reports: list[dict[str, Any]]) -> list[Element]:
     if not reports:
         return []
     names = []

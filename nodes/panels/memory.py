@@ -20,7 +20,7 @@ class Seat(NamedTuple):
     sliders: int
 
 
-class Settings(NamedTuple):
+class Widgets(NamedTuple):
     """What the widgets hold, and the records that go with them."""
 
     sliders: list[float]
@@ -28,22 +28,22 @@ class Settings(NamedTuple):
     memory: Any
 
 
-class _Kept(NamedTuple):
+class _Remembered(NamedTuple):
     name: str
     origin: str
     values: list[float]
     on: bool
 
 
-def reseated(now: Settings, seats: Sequence[Seat]) -> Settings:
-    """The settings for these looks. With no sound memory, values stay where they are."""
+def reseated(now: Widgets, seats: Sequence[Seat]) -> Widgets:
+    """The widgets' values for these looks. With no sound memory, values stay where they are."""
     records = [seat._asdict() for seat in seats]
     try:
         kept = _recalled(now)
     except (TypeError, KeyError, ValueError):  # The workflow is from 0.1.0, or damaged.
         return now._replace(memory=records)
 
-    found: dict[int, _Kept] = {}
+    found: dict[int, _Remembered] = {}
     for same_origin in (True, False):  # Pasting nodes gives them new ids.
         for i, seat in enumerate(seats):
             for look in kept:
@@ -61,10 +61,10 @@ def reseated(now: Settings, seats: Sequence[Seat]) -> Settings:
     sliders += [1.0] * (len(now.sliders) - len(sliders))
     always_on = {i + 1 for i, look in found.items() if look.on}
     gone = [look._asdict() for look in kept if look.on or set(look.values) != {1}]
-    return Settings(sliders, always_on, records + gone[:MAX_LOOKS])
+    return Widgets(sliders, always_on, records + gone[:MAX_LOOKS])
 
 
-def _recalled(now: Settings) -> list[_Kept]:
+def _recalled(now: Widgets) -> list[_Remembered]:
     kept = []
     rest = now.sliders
     for number, record in enumerate(now.memory[: 2 * MAX_LOOKS], 1):
@@ -75,7 +75,7 @@ def _recalled(now: Settings) -> list[_Kept]:
             on = number in now.always_on
         if not values or not all(abs(value) <= MAX_SLIDER for value in values):
             raise ValueError("These are no sliders.")
-        kept.append(_Kept(str(record["name"]), str(record["origin"]), values, on))
+        kept.append(_Remembered(str(record["name"]), str(record["origin"]), values, on))
     if not kept:
         raise ValueError("No look is remembered.")
     return kept

@@ -24,9 +24,9 @@ async def _panels(request: web.Request) -> web.Response:
 
 
 def _answer(question: dict[str, Any]) -> dict[str, Any]:
-    """`prompt` is the graph, `workflow` its id, and `refusal` the errors of a refused run."""
+    """It has the `graph`, its id as `workflow`, and a refused run's errors as `refusal`."""
     refusal = question.get("refusal")
-    run = results.refused_run(refusal) if refusal else results.last_run(question.get("workflow"))
+    execution = results.refused(refusal) if refusal else results.latest(question.get("workflow"))
     files = [folder_paths.get_filename_list(folder) for folder in ("sba", "loras")]
     busy = bool(PromptServer.instance.prompt_queue.currently_running)
-    return {"views": views(question["prompt"], run), "files": digest(files), "busy": busy}
+    return {"views": views(question["graph"], execution), "files": digest(files), "busy": busy}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..bridge.prompt_graph import ENCODERS, Prompt, sources, typed_text, users
+from ..bridge.graph import ENCODERS, Graph, OnlyARunCanTell, sources, typed_text, users
 
 HEARING = ("LoadSBAAdapter", "ApplySBAAdapter", "MixLoRAsAsSBA", "TrainSBAAdapter")
 CLIP_LOADERS = ("CheckpointLoaderSimple", "DualCLIPLoader", "LoadSBADemoModel")
@@ -17,65 +17,61 @@ class Texts(NamedTuple):
     negative: str
 
 
-class _Unknown(Exception):
-    """Only a run can tell."""
-
-
-def texts_for(prompt: Prompt, node_id: str) -> Texts | None:
+def texts_for(graph: Graph, node_id: str) -> Texts | None:
     """The prompts that will call the looks of this node, or None if only a run can tell."""
     positives: list[str | None] = []
     negatives: list[str | None] = []
     try:
-        if "gate_prompt" in sources(prompt, node_id):
-            positives = _behind(prompt, node_id, "gate_prompt")[:1]
+        if "gate_prompt" in sources(graph, node_id):
+            positives = _behind(graph, node_id, "gate_prompt")[:1]
             return None if None in positives else Texts(positives, "")
-        for user in _downstream(prompt, node_id):
-            for name in sources(prompt, user):
+        for user in _downstream(graph, node_id):
+            for name in sources(graph, user):
                 if name.startswith(("positive", "cond")):
-                    positives += _behind(prompt, user, name)
+                    positives += _behind(graph, user, name)
                 elif name.startswith("negative"):
-                    negatives += _behind(prompt, user, name)
-    except (_Unknown, RecursionError):
+                    negatives += _behind(graph, user, name)
+    except (OnlyARunCanTell, RecursionError):
         return None
     return Texts(positives, ", ".join(filter(None, negatives))) if positives else None
 
 
-def _downstream(prompt: Prompt, node_id: str) -> list[str]:
+def _downstream(graph: Graph, node_id: str) -> list[str]:
     """The nodes that this one's first output, a model or hooks, reaches."""
-    found = users(prompt, node_id)
+    found = users(graph, node_id)
     for user in found:  # which grows
-        for later in users(prompt, user):
-            names = [name for name, source in sources(prompt, later).items() if source == user]
+        for later in users(graph, user):
+            names = [name for name, source in sources(graph, later).items() if source == user]
             if later not in found and any(name.startswith(("model", "hooks")) for name in names):
                 found.append(later)
     return found
 
 
-def _behind(prompt: Prompt, node_id: str, name: str) -> list[str | None]:
+def _behind(graph: Graph, node_id: str, name: str) -> list[str | None]:
     """The texts in the conditioning that comes to this input."""
-    source, output = prompt[node_id]["inputs"][name]
-    kind = prompt[source]["class_type"]
+    source, output = graph[node_id]["inputs"][name]
+    kind = graph[source]["class_type"]
     if kind == "ConditioningZeroOut":
         return [None]
     if kind in ENCODERS:
-        text = typed_text(prompt, source)
+        text = typed_text(graph, source)
         if text is None:
-            raise _Unknown
-        return [text if name == "gate_prompt" or _is_heard(prompt, source) else None]
+            raise OnlyARunCanTell
+        return [text if name == "gate_prompt" or _is_heard(graph, source) else None]
     if not kind.startswith(KEEP_WORDS):
-        raise _Unknown
+        raise OnlyARunCanTell
     found = []
-    for earlier in sources(prompt, source):
+    for earlier in sources(graph, source):
         if earlier.startswith(("cond", "negative" if output else "positive")):
-            found += _behind(prompt, source, earlier)
+            found += _behind(graph, source, earlier)
     return found
 
 
-def _is_heard(prompt: Prompt, node_id: str) -> bool:
-    kind = prompt[node_id]["class_type"]
+def _is_heard(graph: Graph, node_id: str) -> bool:
+    kind = graph[node_id]["class_type"]
     if kind in HEARING or kind in CLIP_LOADERS:
         return kind in HEARING
-    earlier = sources(prompt, node_id).get("clip")
+    earlier = sources(graph, node_id).get("clip")
     if earlier is None:
-        raise _Unknown
-    return _is_heard(prompt, earlier)
+        raise OnlyARunCanTell
+    return _is_heard(graph, earlier)

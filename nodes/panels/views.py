@@ -9,52 +9,52 @@ from contextlib import suppress
 from typing import Any
 
 from ...sba_core.errors import SBAError
+from ..bridge.graph import Graph, ancestors, sources, users
 from ..bridge.inputs import SLIDERS
-from ..bridge.prompt_graph import Prompt, ancestors, sources, users
-from ..bridge.results import Run
+from ..bridge.results import Execution
+from .elements import Element, line, plot
 from .forecast import forecast
 from .looks import LooksView, last_calls, last_reason, reports_on
-from .parts import Part, line, plot
 
 SIDES = {"input_blocks": "down", "middle_block": "middle", "output_blocks": "up"}
 
 
-def views(prompt: Prompt, run: Run) -> dict[str, Part]:
+def views(graph: Graph, execution: Execution) -> dict[str, Element]:
     """A view has `lines`, and may have `widgets`, `buttons`, `looks`, a `plot` and `edits`."""
     found = {}
-    for node_id, node in prompt.items():
+    for node_id, node in graph.items():
         if "SBA" not in node["class_type"]:
             continue
         # An id is used again when a node is replaced.
-        ran = run.prompt.get(node_id, node)["class_type"] == node["class_type"]
-        its_run = run if ran else Run()
-        view = _own_view(prompt, node_id, its_run)
-        said = _results_view(prompt, node_id, its_run)
-        errors = _errors(node_id, its_run, view["lines"])
+        ran = execution.graph.get(node_id, node)["class_type"] == node["class_type"]
+        its_execution = execution if ran else Execution()
+        view = _own_view(graph, node_id, its_execution)
+        said = _results_view(graph, node_id, its_execution)
+        errors = _errors(node_id, its_execution, view["lines"])
         found[node_id] = said | view | {"lines": [*errors, *said["lines"], *view["lines"]]}
     return found
 
 
-def _own_view(prompt: Prompt, node_id: str, run: Run) -> Part:
-    kind = prompt[node_id]["class_type"]
-    if _has_sliders(prompt, node_id):
-        return _with_sliders(prompt, node_id, run)
+def _own_view(graph: Graph, node_id: str, execution: Execution) -> Element:
+    kind = graph[node_id]["class_type"]
+    if _has_sliders(graph, node_id):
+        return _with_sliders(graph, node_id, execution)
     if kind == "MixLoRAsAsSBA":
-        return _mix(prompt, node_id, run)
+        return _mix(graph, node_id, execution)
     if kind == "SBABlockWeights":
-        return _block_weights(prompt, node_id)
+        return _block_weights(graph, node_id)
     return {"lines": []}
 
 
-def _with_sliders(prompt: Prompt, node_id: str, run: Run) -> Part:
-    inputs = prompt[node_id]["inputs"]
-    reports = run.results.get(node_id, {}).get("sampling")
+def _with_sliders(graph: Graph, node_id: str, execution: Execution) -> Element:
+    inputs = graph[node_id]["inputs"]
+    reports = execution.results.get(node_id, {}).get("sampling")
     try:
-        facts = forecast(prompt, node_id)
-        if facts is None and reports and _fed_alike(prompt, run.prompt, node_id):
+        facts = forecast(graph, node_id)
+        if facts is None and reports and _fed_alike(graph, execution.graph, node_id):
             facts = reports[-1]["facts"]
         if facts:
-            return LooksView(prompt, node_id, facts, run).view()
+            return LooksView(graph, node_id, facts, execution).view()
         fed = inputs.keys() & {"adapter", "adapter_name"}
         said = line("Run once to see its looks." if fed else "Connect an adapter.", "quiet")
     except (SBAError, OSError) as error:
@@ -65,16 +65,16 @@ def _with_sliders(prompt: Prompt, node_id: str, run: Run) -> Part:
     return {"widgets": widgets, "lines": [said]}
 
 
-def _fed_alike(now: Prompt, then: Prompt, node_id: str) -> bool:
+def _fed_alike(now: Graph, then: Graph, node_id: str) -> bool:
     one, other = sources(now, node_id), sources(then, node_id)
     return all(one.get(name) == other.get(name) for name in ("adapter", "adapter_name"))
 
 
-def _mix(prompt: Prompt, node_id: str, run: Run) -> Part:
+def _mix(graph: Graph, node_id: str, execution: Execution) -> Element:
     """It has a report of its own when it feeds a sampler with no Apply node between."""
     with suppress(SBAError, OSError):  # The run will say what is wrong with an entry.
-        facts = forecast(prompt, node_id)
-        reports = reports_on(run, node_id, facts) if facts else []
+        facts = forecast(graph, node_id)
+        reports = reports_on(execution, node_id, facts) if facts else []
         if facts and reports:
             lines = last_calls(reports)
             for i, look in enumerate(facts["looks"]):
@@ -83,22 +83,22 @@ def _mix(prompt: Prompt, node_id: str, run: Run) -> Part:
     return {"lines": []}
 
 
-def _block_weights(prompt: Prompt, node_id: str) -> Part:
+def _block_weights(graph: Graph, node_id: str) -> Element:
     """Hides the controls of blocks in which no connected adapter has a layer."""
-    acting = _acting_blocks(prompt, node_id)
+    acting = _acting_blocks(graph, node_id)
     widgets = {}
-    for name in prompt[node_id]["inputs"]:
+    for name in graph[node_id]["inputs"]:
         widgets[name] = {"hidden": bool(acting) and name not in acting}
     text = "Only the blocks in which the adapter has layers are shown."
     return {"widgets": widgets, "lines": [line(text, "quiet")] if acting else []}
 
 
-def _acting_blocks(prompt: Prompt, node_id: str) -> set[str]:
+def _acting_blocks(graph: Graph, node_id: str) -> set[str]:
     """The names of the controls that act on some adapter. Empty if any adapter is unknown."""
     acting = set()
-    for user in users(prompt, node_id):
+    for user in users(graph, node_id):
         try:
-            facts = forecast(prompt, user)
+            facts = forecast(graph, user)
         except (SBAError, OSError):
             return set()
         if not facts or not facts["blocks"]:
@@ -108,22 +108,22 @@ def _acting_blocks(prompt: Prompt, node_id: str) -> set[str]:
     return acting
 
 
-def _results_view(prompt: Prompt, node_id: str, run: Run) -> Part:
+def _results_view(graph: Graph, node_id: str, execution: Execution) -> Element:
     """What the node itself said in the last run."""
-    said = defaultdict(list, run.results.get(node_id, {}))
-    view: Part = {}
+    said = defaultdict(list, execution.results.get(node_id, {}))
+    view: Element = {}
     texts = said["text"][-1] if said["text"] else []
     if said["training"]:
         state = said["training"][-1]
         texts = [state["status"], state.get("gate"), *texts]
         view["plot"] = _loss_plot(state)
     lines = [line(text) for text in texts if text]
-    if lines and _changed(prompt, run.prompt, node_id):
+    if lines and _changed(graph, execution.graph, node_id):
         lines = [line(text, "quiet") for text in ("Before the last change:", *texts) if text]
     return view | {"lines": lines}
 
 
-def _changed(now: Prompt, then: Prompt, node_id: str) -> bool:
+def _changed(now: Graph, then: Graph, node_id: str) -> bool:
     """Whether this node, or one of the pack's that feeds it, has changed since the run."""
     for current in (node_id, *ancestors(now, node_id)):
         if current not in then:
@@ -137,7 +137,7 @@ def _changed(now: Prompt, then: Prompt, node_id: str) -> bool:
     return False
 
 
-def _loss_plot(state: dict[str, Any]) -> Part | None:
+def _loss_plot(state: dict[str, Any]) -> Element | None:
     total = max(1, state["total"])
     curves = []
     for kind in ("loss", "held_out"):
@@ -145,17 +145,18 @@ def _loss_plot(state: dict[str, Any]) -> Part | None:
     return plot(curves, ("0", str(total)), keys=("loss", "held out"))
 
 
-def _errors(node_id: str, run: Run, shown: list[Part]) -> list[Part]:
+def _errors(node_id: str, execution: Execution, shown: list[Element]) -> list[Element]:
     """A failure's cause. One that an adapter raised in a sampler shows on the adapter's node."""
     lines = []
-    for failed, failure in run.failures.items():
+    graph = execution.graph
+    for failed, failure in execution.failures.items():
         here = failed == node_id
-        if failure.ours and "SBA" not in run.prompt[failed]["class_type"]:
-            here = node_id in ancestors(run.prompt, failed) and _has_sliders(run.prompt, node_id)
+        if failure.ours and "SBA" not in graph[failed]["class_type"]:
+            here = node_id in ancestors(graph, failed) and _has_sliders(graph, node_id)
         if here and line(failure.message, "error") not in shown:
             lines.append(line(f"The last run stopped. {failure.message}", "error"))
     return lines
 
 
-def _has_sliders(prompt: Prompt, node_id: str) -> bool:
-    return SLIDERS[0] in prompt[node_id]["inputs"]
+def _has_sliders(graph: Graph, node_id: str) -> bool:
+    return SLIDERS[0] in graph[node_id]["inputs"]

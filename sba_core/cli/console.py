@@ -15,7 +15,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..data.pictures import to_pixels
 from ..errors import printable
-from ..training.job import Report, log
+from ..log import news
+from ..training.job import Report
 from ..training.signals import StopSignals
 
 TRAINING = "Training"
@@ -39,7 +40,7 @@ class Console:
         That begins with the first progress. While the model loads there is nothing to save.
         """
         self.signals = StopSignals()
-        log.setLevel(logging.ERROR if self.silent else logging.INFO)
+        news.setLevel(logging.ERROR if self.silent else logging.INFO)
         try:
             with logging_redirect_tqdm():
                 yield
@@ -107,5 +108,5 @@ class Console:
         try:
             yield
         except OSError as error:
-            log.warning("The logs can't be written, and the run goes on without them: %s", error)
+            news.warning("The logs can't be written, and the run goes on without them: %s", error)
             self.logs = None

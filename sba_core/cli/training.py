@@ -17,15 +17,16 @@ from ..demo.host import DemoHost
 from ..errors import SBAError
 from ..file_format import load_adapter
 from ..integrations.diffusers_unet import z_width
+from ..log import news
 from ..lora.host_parts import sides_of
 from ..lora.mixing import read_looks
-from ..lora.parts import UP, is_plain_lora
+from ..lora.pieces import UP, is_plain_lora
 from ..sdxl import FAMILY
 from ..storage import read_header
 from ..training import run
 from ..training.evaluation import AdaptedModel, fixed_noise_loss
 from ..training.host import Host, compute_dtype
-from ..training.job import IfExists, Job, as_flag, log, start_of
+from ..training.job import IfExists, Job, as_flag, start_of
 from ..training.settings import Settings
 from ..training.trainer import Processes
 from .console import Console
@@ -93,12 +94,12 @@ def evaluate(args: argparse.Namespace) -> None:
 def _say_what_is_not_scored(adapter: Adapter, model: AdaptedModel, examples: list[Example]) -> None:
     uncalled = sum(not any(model.called(example.caption)) for example in examples)
     if uncalled:
-        log.warning(
+        news.warning(
             "%s of %s captions call no look, and score as the base model. Give --trigger or "
             "--folders-as-bases as in training.", uncalled, len(examples),
         )  # fmt: skip
     if any(look.host_part for look in adapter.looks):
-        log.warning("The parts that only a host can apply, such as text encoders, are left out.")
+        news.warning("The parts that only a host can apply, such as text encoders, are left out.")
 
 
 def _read_start(path: Path) -> Adapter | Look:

@@ -18,7 +18,7 @@ EXPECTED = "file_name and one of text, caption, prompt or tags"
 TITLE_LINES = 20  # that may stand above a spreadsheet's header
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     name: str  # of the picture, relative to the table
     text: str
@@ -29,14 +29,14 @@ def is_table(file: Path) -> bool:
     return bool(re.fullmatch(r"(metadata|captions?)\.(jsonl|csv|tsv)", file.name.lower()))
 
 
-def read_table(file: Path) -> list[Row]:
+def read_table(file: Path) -> list[TableRow]:
     """Its rows. A spreadsheet that has no column of captions has none."""
     if file.suffix.lower() == ".jsonl":
         return list(_read_jsonl(file))
     return list(_read_csv(file))
 
 
-def _read_jsonl(file: Path) -> Iterator[Row]:
+def _read_jsonl(file: Path) -> Iterator[TableRow]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         if not line.strip():
             continue
@@ -50,10 +50,10 @@ def _read_jsonl(file: Path) -> Iterator[Row]:
             raise SBAError(
                 f"{file.name}, line {number}: expected a JSON object with the texts {EXPECTED}."
             )
-        yield Row(number, name, text or "")
+        yield TableRow(number, name, text or "")
 
 
-def _read_csv(file: Path) -> Iterator[Row]:
+def _read_csv(file: Path) -> Iterator[TableRow]:
     text = read_text(file)
     delimiter = _find_delimiter(text)
     if not delimiter:
@@ -73,7 +73,7 @@ def _read_csv(file: Path) -> Iterator[Row]:
             cells += [""] * (len(header) - len(cells))
             name, caption = cells[columns[0]].strip(), cells[columns[1]]
             if name and cells != header:
-                yield Row(reader.line_num, name, caption)
+                yield TableRow(reader.line_num, name, caption)
     except csv.Error as error:
         raise SBAError(f"{file.name}, line {reader.line_num} can't be read: {error}.") from None
 

@@ -28,7 +28,7 @@ UNREAD = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class CaptionSource:
     """One place that gives a caption: a file of its own, or a row of a table."""
 
     file: Path
@@ -50,9 +50,9 @@ class CaptionIndex:
     def __init__(self, folder: Path, files: list[Path], more_suffixes: Iterable[str] = ()) -> None:
         self._folder = folder
         self._suffixes = CAPTION_SUFFIXES.union(more_suffixes)
-        self._sidecars: dict[str, list[Source]] = defaultdict(list)
-        self._rows: dict[str, list[Source]] = defaultdict(list)
-        self._unread: list[Source] = []
+        self._sidecars: dict[str, list[CaptionSource]] = defaultdict(list)
+        self._rows: dict[str, list[CaptionSource]] = defaultdict(list)
+        self._unread: list[CaptionSource] = []
         for file in files:
             self._add(file)
 
@@ -67,7 +67,7 @@ class CaptionIndex:
 
     def caption(self, picture: Path) -> str:
         """Its text, with its lines as they were written. Empty if it has none."""
-        distinct: dict[str, tuple[Source, str]] = {}
+        distinct: dict[str, tuple[CaptionSource, str]] = {}
         for source in self._sources[picture]:
             text = composed(source.text()).strip()
             if len(text) > MAX_CAPTION:
@@ -82,12 +82,12 @@ class CaptionIndex:
             return text
         return ""
 
-    def strays(self) -> list[Source]:
+    def strays(self) -> list[CaptionSource]:
         """What looks like a caption, but belongs to no picture."""
         strays = self._unread + self._unclaimed()
         return [source for source in strays if not NOTES.match(source.file.name)]
 
-    def adopt(self, pictures: list[Path]) -> dict[Path, Source]:
+    def adopt(self, pictures: list[Path]) -> dict[Path, CaptionSource]:
         """Gives strays to pictures that lack a caption, where only one pairing is possible.
 
         Their names must agree but for letter case, suffixes and folders. A stray under a folder
@@ -109,24 +109,26 @@ class CaptionIndex:
         self._sources.update(offers)  # Two that differ are refused when the caption is read.
         return {picture: sources[0] for picture, sources in offers.items()}
 
-    def _unclaimed(self) -> list[Source]:
+    def _unclaimed(self) -> list[CaptionSource]:
         claimed = set(chain.from_iterable(self._sources.values()))
         known = chain(*self._sidecars.values(), *self._rows.values())
         return [source for source in known if source not in claimed]
 
     def _add(self, file: Path) -> None:
         if file.suffix.lower() in self._suffixes:
-            source = Source(file, file.with_suffix(""))
+            source = CaptionSource(file, file.with_suffix(""))
             self._sidecars[portable_name(source.target).casefold()].append(source)
             return
         rows = read_table(file) if is_table(file) else []
         for row in rows:
-            source = Source(file, file.parent / row.name.replace("\\", "/"), row.line, row.text)
+            source = CaptionSource(
+                file, file.parent / row.name.replace("\\", "/"), row.line, row.text
+            )
             self._rows[portable_name(source.target)].append(source)
         if not rows and UNREAD.fullmatch(file.name):
-            self._unread.append(Source(file, file))
+            self._unread.append(CaptionSource(file, file))
 
-    def _sources_of(self, picture: Path) -> list[Source]:
+    def _sources_of(self, picture: Path) -> list[CaptionSource]:
         name = portable_name(picture)
         sources = list(self._rows.get(name, []))
         for stem in (name.removesuffix(picture.suffix), name):  # a.txt, a.png.txt

@@ -1,6 +1,5 @@
 """A dataset, encoded: small records that point into the cache, so that RAM doesn't grow."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +8,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ..errors import SBAError, printable
+from ..errors import SBAError
+from ..log import log
 from . import identity
 from .cache import Cache, Text
 from .dataset import Dataset, Picture
@@ -147,7 +147,7 @@ def _warn(dataset: Dataset, buckets: dict[Picture, Size]) -> None:
     if small:
         notes.append(Note("Small pictures will be enlarged", small))
     for note in notes:
-        logging.getLogger("sba").warning("%s", printable(note.line(NAMES_IN_A_WARNING)))
+        log.warning(note.line(NAMES_IN_A_WARNING))
 
 
 def _held_out(pictures: list[Picture], share: float) -> set[Picture]:

@@ -27,10 +27,10 @@ class Movement(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        figures = f"{self.timestep:.2f} with the timestep and {self.prompt:.2f} with the prompt"
+        shifts = f"{self.timestep:.0%} between steps and {self.prompt:.0%} between prompts"
         if max(self) < STATIC:
-            return f"The gate is static: its shares move by only {figures}."
-        return f"The gate's shares move by up to {figures}."
+            return f"The look is static, like a LoRA: its blend of bases shifts by only {shifts}."
+        return f"The look's blend of bases shifts by up to {shifts}."
 
 
 def z_grid(times: Tensor, pooled: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapter import Adapter, Window
-from ..controls import Controls, Term, UnknownWords
+from ..controls import Controls, Term, UnknownWords, called_anywhere
 from ..errors import SBAError
 from ..report.calls import log_looks
 from ..sampling.stack import Stack
@@ -16,7 +16,7 @@ from .diffusers_prompts import Listener, Row
 from .diffusers_unet import unet_linears
 
 
-class Entry(NamedTuple):
+class Attached(NamedTuple):
     """One adapter with its settings."""
 
     adapter: Adapter
@@ -43,7 +43,7 @@ class Hooks:
     def __init__(self, unet: Any) -> None:
         self.unet = unet
         self.listener = Listener()
-        self.entries: dict[object, Entry] = {}
+        self.entries: dict[object, Attached] = {}
         self.handles: list[Any] = []
         self.call = ExitStack()
         self.pooled = torch.empty(0)  # of the call that has begun
@@ -56,7 +56,7 @@ class Hooks:
         return getattr(unet, "sba_hooks", None) or cls(unet)
 
     def put(self, key: object, adapter: Adapter, controls: Controls, window: Window) -> None:
-        self.entries[key] = Entry(adapter, controls, window, controls.terms(adapter))
+        self.entries[key] = Attached(adapter, controls, window, controls.terms(adapter))
         self.ready = self.reported = None
         if self.handles:
             return
@@ -115,19 +115,19 @@ class Hooks:
         terms = []
         amounts: list[list[float]] = [[] for _ in rows]
         texts = [(row.positive.text, row.negative) for row in rows]
-        for entry in self.entries.values():
-            if entry.controls.is_silent(entry.adapter):
+        for attached in self.entries.values():
+            if attached.controls.is_silent(attached.adapter):
                 continue
-            called = [entry.called(row) for row in rows]
-            anywhere = [any(column) for column in zip(*called, strict=True)]
+            called = [attached.called(row) for row in rows]
+            anywhere = called_anywhere(called)
             if texts != self.reported:
                 positives = [positive for positive, _ in texts]
-                log_looks(entry.adapter, entry.controls, positives, anywhere)
-            for i, term in enumerate(entry.terms):
+                log_looks(attached.adapter, attached.controls, positives, anywhere)
+            for i, term in enumerate(attached.terms):
                 if term.may_act(anywhere[i]):
                     terms.append(term)
                     for row, t in enumerate(timesteps):
-                        on = entry.window.at(progress_at(t))
+                        on = attached.window.at(progress_at(t))
                         amounts[row].append(on * term.amount(called[row][i], t))
         self.reported = texts
         return terms, amounts

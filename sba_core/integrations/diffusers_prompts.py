@@ -11,9 +11,9 @@ from torch import Tensor
 from ..adapter import Adapter
 from ..controls import Controls, Prompt
 from ..phrasebook import Phrasebook, read, signs_of
-from .diffusers_text import Batch, adapted_encoders, report_unheard
+from .diffusers_text import TextBatch, adapted_encoders, report_unheard
 
-Settings = Callable[[], list[tuple[Adapter, Controls]]]
+Adapters = Callable[[], list[tuple[Adapter, Controls]]]
 """The adapters that are attached now."""
 
 
@@ -33,7 +33,7 @@ class Listener:
         self.negatives: list[Prompt] = []
         self.pipelines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def listen_to(self, pipeline: Any, settings: Settings) -> None:
+    def listen_to(self, pipeline: Any, adapters: Adapters) -> None:
         if pipeline in self.pipelines:
             return
         encode = pipeline.encode_prompt
@@ -41,7 +41,7 @@ class Listener:
         @functools.wraps(encode)
         def noting(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(encode).bind(*args, **kwargs).arguments
-            with adapted_encoders(settings(), pipeline, self._batches(given)):
+            with adapted_encoders(adapters(), pipeline, self._batches(given)):
                 output = encode(*args, **kwargs)
             context, negative_context, pooled, negative_pooled = output
             self.positives = self._prompts(given, "prompt", context, pooled)
@@ -49,7 +49,7 @@ class Listener:
                 given, "negative_prompt", negative_context, negative_pooled
             )
             if any(prompt.text is None for prompt in self.positives):
-                report_unheard(settings())
+                report_unheard(adapters())
             return output
 
         self.pipelines[pipeline] = vars(pipeline).get("encode_prompt")
@@ -77,13 +77,13 @@ class Listener:
             rows.append(row)
         return rows
 
-    def _batches(self, given: dict[str, Any]) -> list[Batch]:
+    def _batches(self, given: dict[str, Any]) -> list[TextBatch]:
         """What each text encoder is about to be given: the positives, and then the negatives."""
         contexts = given.get("prompt_embeds")
         if contexts is None:
             count = len(given["prompt"]) if isinstance(given.get("prompt"), list) else 1
             known: list[str | None] = [_text_of(given, "prompt", i / count) for i in range(count)]
-            batches: list[Batch] = [[(positive, "") for positive in known]]
+            batches: list[TextBatch] = [[(positive, "") for positive in known]]
         else:
             batches = []
             known = [read(signs_of(context), [self.contexts]) for context in contexts]

@@ -1,6 +1,5 @@
 """Looks' host parts in Diffusers: plain text-encoder LoRAs act, and the rest is reported."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,22 +11,23 @@ from torch import Tensor, nn
 
 from ..adapter import Adapter, Layer, Look, Window, linears_of, weight_shape
 from ..controls import Controls, Term, UnknownWords
-from ..errors import SBAError, printable
+from ..errors import SBAError
 from ..formula import hidden
+from ..log import log
 from ..lora.host_parts import amount_of, sides_of, text_strengths
 from ..lora.mixing import remainder_notes
 from ..lora.names import layer_named
-from ..lora.parts import BIAS, as_layer, kinds_of
+from ..lora.pieces import BIAS, as_layer, kinds_of
 from ..sampling.attach import Forward, swapped
 
 ENCODERS = ("text_encoder", "text_encoder_2")
 
-Batch = Sequence[tuple[str | None, str]]
+TextBatch = Sequence[tuple[str | None, str]]
 """One call of a text encoder. Each row has its positive prompt, and its own text if a negative."""
 
 
 def adapted_encoders(
-    settings: Iterable[tuple[Adapter, Controls]], pipeline: Any, batches: Sequence[Batch]
+    settings: Iterable[tuple[Adapter, Controls]], pipeline: Any, batches: Sequence[TextBatch]
 ) -> AbstractContextManager[None]:
     """Adapts the text encoders for one `encode_prompt`, which gives each of them these batches."""
     return swapped(_forwards(settings, pipeline, batches))
@@ -36,15 +36,15 @@ def adapted_encoders(
 def report_left_out(adapter: Adapter, pipeline: Any) -> None:
     """Logs a warning for each look that can't act whole. `pipeline` may be a bare UNet."""
     for note in remainder_notes(adapter):
-        logging.getLogger("sba").warning(printable(f"SBA: {note}"))
+        log.warning(f"SBA: {note}")
     linears = _text_linears(pipeline)
     for look in adapter.looks:
         sides = sides_of(look)
         usable = _plain_layers(look, linears)
         lost = list(sides.unet.values())
-        for name, parts in sides.text.items():
-            if linears and (name not in usable or BIAS in parts):
-                lost.append(parts)
+        for name, pieces in sides.text.items():
+            if linears and (name not in usable or BIAS in pieces):
+                lost.append(pieces)
         if lost:
             kinds = ", ".join(kinds_of(*lost))
             _warn(look, f"{len(lost)} layers are left out ({kinds}). They act in ComfyUI only.")
@@ -67,7 +67,7 @@ def report_unheard(settings: Iterable[tuple[Adapter, Controls]]) -> None:
 
 
 def _forwards(
-    settings: Iterable[tuple[Adapter, Controls]], pipeline: Any, batches: Sequence[Batch]
+    settings: Iterable[tuple[Adapter, Controls]], pipeline: Any, batches: Sequence[TextBatch]
 ) -> Iterator[tuple[nn.Module, Forward]]:
     for adapter, controls in settings:
         for i, term in enumerate(controls.terms(adapter)):
@@ -89,7 +89,7 @@ def _forward(inner: Forward, layer: Layer, turns: Iterator[Tensor], x: Tensor) -
     return y + F.linear(h, layer.up.to(y)).view(y.shape)
 
 
-def _amounts(adapter: Adapter, term: Term, look: int, batch: Batch) -> list[float]:
+def _amounts(adapter: Adapter, term: Term, look: int, batch: TextBatch) -> list[float]:
     amounts = []
     for positive, negative in batch:
         try:
@@ -114,8 +114,8 @@ def _text_linears(pipeline: Any) -> dict[str, nn.Module]:
 
 def _plain_layers(look: Look, linears: dict[str, nn.Module]) -> dict[str, Layer]:
     layers = {}
-    for name, parts in sides_of(look).text.items():
-        layer = as_layer(name, parts) if name in linears else None
+    for name, pieces in sides_of(look).text.items():
+        layer = as_layer(name, pieces) if name in linears else None
         if layer is None:
             continue
         if (len(layer.up), layer.down.shape[1]) != weight_shape(linears[name]):
@@ -125,4 +125,4 @@ def _plain_layers(look: Look, linears: dict[str, nn.Module]) -> dict[str, Layer]
 
 
 def _warn(look: Look, text: str) -> None:
-    logging.getLogger("sba").warning(printable(f"SBA: {look.name}: {text}"))
+    log.warning(f"SBA: {look.name}: {text}")

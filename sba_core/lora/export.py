@@ -9,7 +9,7 @@ import torch
 
 from .. import metadata as keys
 from ..adapter import WHOLE, Adapter, Layer, Look, Window
-from ..controls import Controls
+from ..controls import Controls, called_anywhere
 from ..errors import SBAError
 from ..report.calls import reasons
 from ..storage import write_tensors
@@ -17,7 +17,7 @@ from ..words import phrases
 from .fitting import Sampler, Target, closest_lora
 from .host_parts import amount_of, sides_of, text_strengths, unet_strengths
 from .mixing import look_names
-from .parts import ALPHA, DOWN, UP, Parts, as_tensors, reshapes, scaled
+from .pieces import ALPHA, DOWN, UP, Pieces, as_tensors, reshapes, scaled
 
 MAX_PROMPTS = 64
 MAX_LOST = 0.5  # of a look's effect
@@ -25,7 +25,7 @@ MAX_CFG = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExportPlan:
     """The file that each acting look is to become."""
 
     files: dict[Path, Target]
@@ -45,13 +45,13 @@ def plan(
     prompts: Sequence[str],
     output: Path,
     window: Window = WHOLE,
-) -> Plan:
+) -> ExportPlan:
     """One look goes to `output`, and several to `<output>.<look>`. Raises if none acts."""
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise SBAError(f"Give 1 to {MAX_PROMPTS} prompts to export {adapter.name} with.")
     controls.check(adapter)
     called = {prompt: controls.called(adapter, prompt) for prompt in prompts}
-    anywhere = [any(column) for column in zip(*called.values(), strict=True)]
+    anywhere = called_anywhere(called.values())
     whys = reasons(adapter, controls, prompts, anywhere)
     targets, skipped = [], []
     for i, term in enumerate(controls.terms(adapter)):
@@ -66,10 +66,10 @@ def plan(
             targets.append(target)
     if not targets:
         raise SBAError(" ".join([f"No look of {adapter.name} acts.", *skipped]))
-    return Plan(dict(zip(_paths(targets, output), targets, strict=True)), skipped)
+    return ExportPlan(dict(zip(_paths(targets, output), targets, strict=True)), skipped)
 
 
-def export(planned: Plan, sampler: Sampler) -> Outcome:
+def export(planned: ExportPlan, sampler: Sampler) -> Outcome:
     """Raises if no look can be written."""
     lines, losses = [], []
     for path, target in planned.files.items():
@@ -103,10 +103,10 @@ def _write(path: Path, target: Target, sampler: Sampler) -> tuple[float, list[st
             "end_percent, give prompts that are more alike, or share the adapter itself."
         )
     layers = unet | text
-    for name, parts in _parts_of(lora, 1 / model_strength).items():
-        if unet.get(name, {}).keys() & parts.keys():
+    for name, pieces in _pieces_of(lora, 1 / model_strength).items():
+        if unet.get(name, {}).keys() & pieces.keys():
             raise SBAError(f"{look.name} has two LoRAs for {name}, and a file can hold only one.")
-        layers[name] = parts | unet.get(name, {})
+        layers[name] = pieces | unet.get(name, {})
     write_tensors(path, as_tensors(layers), _metadata(look, path))
     if model_strength == clip_strength == 1:
         return lost, []
@@ -116,8 +116,8 @@ def _write(path: Path, target: Target, sampler: Sampler) -> tuple[float, list[st
 
 
 def _host_side(
-    layers: dict[str, Parts], strengths: dict[str, float], amount: float, look: Look
-) -> tuple[dict[str, Parts], float]:
+    layers: dict[str, Pieces], strengths: dict[str, float], amount: float, look: Look
+) -> tuple[dict[str, Pieces], float]:
     """The layers at their strengths, and the strength to load them at.
 
     That is 1, unless there is a kind such as DoRA, whose strength a file can't hold.
@@ -132,15 +132,15 @@ def _host_side(
     return at_strength, load_at
 
 
-def _parts_of(lora: Look, factor: float = 1.0) -> dict[str, Parts]:
+def _pieces_of(lora: Look, factor: float = 1.0) -> dict[str, Pieces]:
     layers = {}
     for name, layer in lora.layers.items():
         if layer.bases[0].any():
-            layers[name] = _as_parts(layer, factor)
+            layers[name] = _as_pieces(layer, factor)
     return layers
 
 
-def _as_parts(layer: Layer, factor: float) -> Parts:
+def _as_pieces(layer: Layer, factor: float) -> Pieces:
     """A basis that only scales goes into alpha, which leaves A and B as they are."""
     down, up, basis = layer.down, layer.up, layer.bases[0].float()
     if layer.diagonal and (basis == basis[0]).all():

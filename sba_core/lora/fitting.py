@@ -82,7 +82,7 @@ def closest_lora(target: Target, sampler: Sampler) -> tuple[Look, float]:
             sampler.sample(prompt, seed, fit.watch)
         fit.end_round()
     lora = fit.lora()
-    comparison = _Comparison(target, lora, sampler)
+    comparison = _MissMeter(target, lora, sampler)
     for seed, prompt in enumerate(target.prompts, UNSEEN_SEED):
         sampler.sample(prompt, seed, comparison.watch)
     return lora, comparison.lost()
@@ -196,7 +196,7 @@ class _Fit:
         return Look(layers, Gate(torch.zeros(1, 1)), "none")
 
 
-class _Comparison:
+class _MissMeter:
     """Measures `|LoRA − look| / |look − base|` at each step of the look's own pictures."""
 
     def __init__(self, target: Target, lora: Look, sampler: Sampler) -> None:

@@ -12,15 +12,15 @@ from ..controls import Term
 from ..errors import SBAError
 from ..sdxl import block_of
 from .names import is_text
-from .parts import Parts, by_layer, kinds_of
+from .pieces import Pieces, by_layer, kinds_of
 
 
 @dataclass(frozen=True)
 class Sides:
     """A host part's layers by ComfyUI's names: the UNet's, and the text encoders'."""
 
-    unet: dict[str, Parts]
-    text: dict[str, Parts]
+    unet: dict[str, Pieces]
+    text: dict[str, Pieces]
 
 
 _sides: WeakKeyDictionary[HostPart, Sides] = WeakKeyDictionary()  # Each slider move asks again.
@@ -36,9 +36,9 @@ def sides_of(look: Look) -> Sides:
         except SBAError as error:
             raise SBAError(f"In the look {look.name}, {error}") from None
         sides = Sides({}, {})
-        for name, parts in layers.items():
+        for name, pieces in layers.items():
             side = sides.text if is_text(name) else sides.unet
-            side[name] = parts
+            side[name] = pieces
         _sides[part] = sides
     return _sides[part]
 
@@ -82,16 +82,16 @@ def schedule_notes(terms: Sequence[Term], window: Window) -> list[str]:
         look = term.look
         if window.whole and (look.window.whole or term.controls.gate_override == 1):
             continue
-        parts = [merged_kinds(look)] if unet_strengths(term) else []
-        parts += ["text encoders"] if text_strengths(term) else []
-        if parts and not look.layers:
+        kinds = [merged_kinds(look)] if unet_strengths(term) else []
+        kinds += ["text encoders"] if text_strengths(term) else []
+        if kinds and not look.layers:
             raise SBAError(
-                f"{look.name} is merged into the weights ({', '.join(parts)}), so it can't follow "
+                f"{look.name} is merged into the weights ({', '.join(kinds)}), so it can't follow "
                 "start_percent and end_percent. Set them to 0 and 1, or its slider to 0."
             )
-        if parts:
+        if kinds:
             notes.append(
-                f"A part of {look.name} ({', '.join(parts)}) can't follow start_percent and "
+                f"A part of {look.name} ({', '.join(kinds)}) can't follow start_percent and "
                 "end_percent, and acts at every step."
             )
     return notes

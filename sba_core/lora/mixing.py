@@ -16,7 +16,7 @@ from ..file_format import MAX_LABEL, MAX_WORDS, load_adapter
 from ..sdxl import FAMILY
 from ..storage import parse_json, read_header
 from .names import is_text
-from .parts import BIAS, added, as_layer, as_tensors, by_layer, reshapes
+from .pieces import BIAS, added, as_layer, as_tensors, by_layer, reshapes
 from .reading import Lora, read_lora
 
 MAX_STRENGTH = 100
@@ -109,17 +109,17 @@ def adapter_source(
 def as_look(lora: Lora) -> Look:
     """A look with one basis and no activation. What has no such form is its host part."""
     layers, rest = {}, {}
-    for name, parts in lora.layers.items():
+    for name, pieces in lora.layers.items():
         try:
-            layer = None if is_text(name) else as_layer(name, parts)
+            layer = None if is_text(name) else as_layer(name, pieces)
         except RuntimeError:
             raise SBAError(f"{lora.name}: the matrices of {name} don't fit that layer.") from None
         if layer is None or layer.rank > MAX_DIAGONAL_RANK:
-            rest[name] = parts
+            rest[name] = pieces
             continue
         layers[name] = layer
-        if BIAS in parts:
-            rest[name] = {BIAS: parts[BIAS]}
+        if BIAS in pieces:
+            rest[name] = {BIAS: pieces[BIAS]}
     if not layers and not rest:
         raise SBAError(f"{lora.name} changes no layer.")
     host_part = HostPart(as_tensors(rest)) if rest else None
@@ -153,7 +153,7 @@ def order_notes(looks: Sequence[Look]) -> list[str]:
     notes = []
     for place, look in enumerate(looks):
         merged, _ = by_layer(look.host_part.tensors if look.host_part else {})
-        reshaped = {name for name, parts in merged.items() if reshapes(parts)}
+        reshaped = {name for name, pieces in merged.items() if reshapes(pieces)}
         earlier = [other.name for other in looks[:place] if reshaped & other.layers.keys()]
         if earlier:
             notes.append(
@@ -181,8 +181,8 @@ def _strengthened(look: Look, strength: float) -> Look:
         return look
     layers = {}
     for name, layer in look.layers.items():
-        part = "bases" if look.activation == "none" else "up"  # SiLU isn't linear in the bases.
-        layers[name] = layer._replace(**{part: getattr(layer, part).float() * strength})
+        field = "bases" if look.activation == "none" else "up"  # SiLU isn't linear in the bases.
+        layers[name] = layer._replace(**{field: getattr(layer, field).float() * strength})
     return replace(look, layers=layers)
 
 
@@ -204,8 +204,8 @@ def _near(adapter: Path) -> FindRemainder:
 def _as_one_part(remainders: Sequence[Lora]) -> HostPart:
     on_layer = defaultdict(list)
     for lora in remainders:
-        for name, parts in lora.layers.items():
-            on_layer[name].append(parts)
+        for name, pieces in lora.layers.items():
+            on_layer[name].append(pieces)
     sums = {name: added(each) if len(each) > 1 else each[0] for name, each in on_layer.items()}
     return HostPart(as_tensors(sums))
 

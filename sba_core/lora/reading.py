@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import SBAError, some_of
 from ..file_format import DTYPES
 from ..storage import parse_json, read_header, read_tensors
-from .parts import ALPHA, DOWN, Parts, by_layer, scale_of, split_key
+from .pieces import ALPHA, DOWN, Pieces, by_layer, scale_of, split_key
 
 OTHER_MODELS = {
     r"double_blocks|single_blocks|single_transformer_blocks": "Flux",
@@ -28,7 +28,7 @@ MAX_SCALE = 10_000  # of alpha / rank. Trainers give about 1, and fp16 ends at 6
 @dataclass(frozen=True, eq=False)
 class Lora:
     name: str  # of its file
-    layers: dict[str, Parts]  # by ComfyUI's names
+    layers: dict[str, Pieces]  # by ComfyUI's names
     strays: list[str]  # tensors that change no layer, which Load LoRA passes over too
 
 
@@ -45,9 +45,9 @@ def read_lora(path: Path, resnets_per_level: int | None = None) -> Lora:
         layers, strays = by_layer(tensors, resnets)
         _check_is_for_sdxl(layers, strays)
         usable = {}
-        for layer, parts in sorted(layers.items()):
-            if all(tensor.numel() for tensor in parts.values()):  # Rank 0 changes nothing.
-                usable[layer] = _checked(layer, parts)
+        for layer, pieces in sorted(layers.items()):
+            if all(tensor.numel() for tensor in pieces.values()):  # Rank 0 changes nothing.
+                usable[layer] = _checked(layer, pieces)
     except SBAError as error:
         raise SBAError(f"{path.name}: {error}") from None
     return Lora(path.name, usable, [key for key in strays if key in outline])
@@ -74,10 +74,10 @@ def _check_is_lora(name: str, outline: dict[str, Tensor]) -> None:
             )
 
 
-def _check_is_for_sdxl(layers: dict[str, Parts], strays: list[str]) -> None:
-    for layer, parts in layers.items():
+def _check_is_for_sdxl(layers: dict[str, Pieces], strays: list[str]) -> None:
+    for layer, pieces in layers.items():
         if layer.endswith((".attn2.to_k", ".attn2.to_v")):
-            down = parts.get(DOWN, parts.get("hada_w1_b"))
+            down = pieces.get(DOWN, pieces.get("hada_w1_b"))
             model = None if down is None else OTHER_TEXT_WIDTHS.get(down.shape[1])
             if model:
                 raise SBAError(f"it is a LoRA for {model}, not for SDXL.")
@@ -89,10 +89,10 @@ def _check_is_for_sdxl(layers: dict[str, Parts], strays: list[str]) -> None:
         raise SBAError(f"it is a LoRA for another model, with tensors such as {example}.")
 
 
-def _checked(layer: str, parts: Parts) -> Parts:
-    """The parts in types that can be computed with, if their values are sound."""
+def _checked(layer: str, pieces: Pieces) -> Pieces:
+    """The pieces in types that can be computed with, if their values are sound."""
     checked = {}
-    for ending, tensor in parts.items():
+    for ending, tensor in pieces.items():
         if tensor.dtype not in DTYPES:
             is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
             tensor = tensor.half() if is_fp8 else tensor.float()

@@ -1,6 +1,5 @@
 """What a run did with each look, in words for the node and the log."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from ..adapter import Adapter, Look
 from ..controls import Controls, Term
-from ..errors import printable
 from ..gates.study import typical_logits, unused_bases
+from ..log import log
 from ..words import phrases, says
 
 
@@ -40,7 +39,7 @@ def log_looks(
     whys = reasons(adapter, controls, positives, called)
     for look, why in zip(adapter.looks, whys, strict=True):
         line = f"SBA: {adapter.name}, {look.name}. {why}"
-        logging.getLogger("sba").info(printable(" ".join(line.split())))
+        log.info(" ".join(line.split()))
 
 
 def reasons(

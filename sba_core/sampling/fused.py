@@ -3,7 +3,6 @@
 Nothing is chosen by timing, so a seed gives the same picture after a restart.
 """
 
-import logging
 import os
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..log import log
 from .factors import Factors
 
 SWITCH = "SBA_TRITON"  # Set to 0 in the environment, it keeps all work in torch.
@@ -54,7 +54,7 @@ class CheckedKernel:
         except Exception as failure:  # Triton's failures to build or load share no class.
             fault = _in_a_line(failure)
         if fault and all(self.sound.values()):
-            logging.getLogger("sba").warning("SBA is using torch in place of Triton: %s", fault)
+            log.warning("SBA is using torch in place of Triton: %s", fault)
         self.sound[variant] = not fault
 
 
@@ -72,7 +72,7 @@ def kernel_on(device: torch.device) -> CheckedKernel | None:
     try:
         from .kernel import Launch
     except Exception as failure:
-        logging.getLogger("sba").info("SBA is using torch, without Triton: %s", _in_a_line(failure))
+        log.info("SBA is using torch, without Triton: %s", _in_a_line(failure))
         return None
     return CheckedKernel(Launch)
 

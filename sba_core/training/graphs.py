@@ -1,7 +1,6 @@
 """Replays a function as a CUDA graph: one for each shape of input, all in one memory pool."""
 
 import ctypes
-import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..log import log
 from .host import is_out_of_memory
 
 MAX_GRAPHS = 64  # Each holds tens of megabytes of launches. Rarer shapes run eagerly.
@@ -66,7 +66,7 @@ class Graphed:
                     raise
                 reason = str(error).partition("\n")[0]
             # Only here has the traceback let go of the failed call's tensors.
-            logging.getLogger("sba").warning("Training goes on without CUDA graphs: %s", reason)
+            log.warning("Training goes on without CUDA graphs: %s", reason)
             self.close()
         self.function(inputs)
 
@@ -151,9 +151,7 @@ def trim_graph_memory(device: torch.device) -> None:
     status = driver.cuDeviceGet(ctypes.byref(handle), ordinal)
     status = status or driver.cuDeviceGraphMemTrim(handle)
     if status:
-        logging.getLogger("sba").warning(
-            "The driver keeps training's VRAM until a restart (CUDA error %d).", status
-        )
+        log.warning("The driver keeps training's VRAM until a restart (CUDA error %d).", status)
 
 
 def cuda_driver() -> ctypes.CDLL:

@@ -1,6 +1,5 @@
 """What a front end gives to a training run, and what it hears from it."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,8 @@ from ..adapter import Adapter, Look
 from ..data.cache import Cache
 from ..data.dataset import Dataset
 from ..data.examples import Examples
-from ..errors import printable
 from ..gates.study import Movement
+from ..log import news
 from ..lora.mixing import Source
 from ..report.drawing import sheet
 from .host import Host
@@ -27,20 +26,10 @@ Spell = Callable[[str], str]  # how a front end's messages name an option
 def start_of(source: Source, is_adapter: bool) -> Adapter | Look:
     """A file's looks as a job's `start_from`."""
     for note in source.notes:
-        log.warning("%s", note)
+        news.warning("%s", note)
     if is_adapter:
         return Adapter(source.looks, source.family, source.metadata, source.name)
     return source.looks[0]
-
-
-def _made_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
-    return True
-
-
-log = logging.getLogger("sba.run")  # A run's news, which front ends show as it is worded.
-log.setLevel(logging.INFO)
-log.addFilter(_made_printable)
 
 
 def as_widget(option: str) -> str:

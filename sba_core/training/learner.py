@@ -10,7 +10,7 @@ from torch import Tensor
 from ..adapter import Look
 from ..errors import SBAError
 from ..gates.study import Movement, movement
-from .job import log
+from ..log import news
 from .plan import Goal
 from .publishing import published_look
 from .trainer import Trainer
@@ -87,7 +87,7 @@ class Learner:
         """Warns once when it diverges. It may yet recover."""
         warning = self.trainer().divergence()
         if warning and not self.divergence:
-            log.warning("%s: %s", self.goal.name, warning)
+            news.warning("%s: %s", self.goal.name, warning)
         self.divergence = warning
 
     def is_sound(self) -> bool:

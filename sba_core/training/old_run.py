@@ -9,9 +9,10 @@ from torch import Tensor
 from ..adapter import Gate, Look
 from ..data.dataset import Dataset
 from ..data.identity import of_dataset
+from ..log import news
 from ..storage import digest
 from . import identity, old_pictures, saves
-from .job import Job, log
+from .job import Job
 from .old_state import MERGED_PROJECTIONS, trained_layers
 from .output import is_unfinished
 from .state import Record, State
@@ -79,7 +80,7 @@ def _pictures_digest(saved: object, job: Job) -> object:
     today, _ = of_dataset(job.data)
     if saved == today or saved != old_pictures.digest_of(job.data):
         return saved
-    log.info(
+    news.info(
         "The run goes on with its folder as this release reads it. The dataset's report shows "
         "which pictures and captions that is."
     )

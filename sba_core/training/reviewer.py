@@ -12,9 +12,10 @@ from ..data.examples import Examples, Progress
 from ..data.pictures import to_picture
 from ..errors import SBAError
 from ..gates.study import Movement
+from ..log import news
 from .evaluation import AdaptedModel, EncodedPrompt, fixed_noise_loss, sample
 from .host import Denoiser, Host, is_out_of_memory
-from .job import Report, log
+from .job import Report
 from .settings import Settings
 
 MAX_PROMPTS = 16
@@ -102,4 +103,4 @@ def _if_it_fits(what: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        log.warning("%s doesn't fit in memory beside training, and was skipped.", what)
+        news.warning("%s doesn't fit in memory beside training, and was skipped.", what)

@@ -7,8 +7,9 @@ from pathlib import Path
 from .. import metadata as keys
 from ..adapter import Adapter, Look
 from ..errors import SBAError
+from ..log import news
 from .host import Host, is_out_of_memory
-from .job import IfExists, Job, Observer, Spell, log
+from .job import IfExists, Job, Observer, Spell
 from .learner import Learner
 from .output import check_room, claimed
 from .preparation import Preparation
@@ -33,7 +34,7 @@ def train(job: Job, observer: Observer) -> tuple[Adapter, list[float]]:
     with claimed(job.output) if job.writes else nullcontext():
         check_name(job.output, job.if_exists, job.spell)
         try:
-            return _Run(job, observer, _prepare(job, observer)).finish()
+            return _TrainingRun(job, observer, _prepare(job, observer)).finish()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -61,7 +62,7 @@ def _prepare(job: Job, observer: Observer) -> Preparation:
         if job.if_exists != "overwrite":
             raise
         cause = refusal.cause
-    log.info("Starting again from step 0, as %s.", cause)
+    news.info("Starting again from step 0, as %s.", cause)
     return Preparation(job, observer, None, load_host)
 
 
@@ -79,7 +80,7 @@ def _out_of_memory(job: Job) -> SBAError:
     )
 
 
-class _Run:
+class _TrainingRun:
     """The loop: rounds in which each look takes a turn, with a save and a report after each."""
 
     def __init__(self, job: Job, observer: Observer, prepared: Preparation) -> None:
@@ -104,26 +105,26 @@ class _Run:
         finally:
             for learner in self.learners:
                 learner.close()
-        log.info("Saved %s after %s steps.", self.job.output.name, len(self.losses))
+        news.info("Saved %s after %s steps.", self.job.output.name, len(self.losses))
         self._report(adapter)
         return adapter, self.losses
 
     def _announce(self) -> None:
         for learner in self.learners:
-            log.info("%s: %s steps.", learner.goal.describe(), learner.length)
+            news.info("%s: %s steps.", learner.goal.describe(), learner.length)
         for look in self.prepared.plan.untouched:
             wordless = "" if look.words else " It has no word, so it acts on every prompt."
-            log.info("%s stays as it is.%s", look.name, wordless)
+            news.info("%s stays as it is.%s", look.name, wordless)
         if self.job.folders and self.job.trigger:
-            log.info(
+            news.info(
                 '"%s" is in every caption, but only folders\' names call looks.', self.job.trigger
             )
         if len(self.losses) < self.total and self.saver.is_held(self.prepared.state):
-            log.info("%s stays as it is until this run has finished.", self.job.output.name)
+            news.info("%s stays as it is until this run has finished.", self.job.output.name)
         if 0 < len(self.losses) < self.total:
-            log.info("Resuming from step %s.", len(self.losses))
+            news.info("Resuming from step %s.", len(self.losses))
         elif self.losses:
-            log.info("No steps are left. Raise %s to train further.", self.job.spell("steps"))
+            news.info("No steps are left. Raise %s to train further.", self.job.spell("steps"))
 
     def _train(self) -> None:
         every = self.prepared.settings.save_every
@@ -158,7 +159,7 @@ class _Run:
         try:
             self.saver.save(adapter, self._state(), keep=True)
         except (SBAError, OSError) as error:
-            log.warning(
+            news.warning(
                 "The save of step %s failed; the next will try again. %s", len(self.losses), error
             )
         self._report(adapter)
@@ -181,17 +182,17 @@ class _Run:
             if step > saver.saved_step and (is_first or self._is_sound()):
                 saver.save(self._adapter(), self._state(), keep=False)
         except Exception as error:  # It must not hide what stopped the run.
-            log.warning("Step %s could not be saved: %s", step, error)
+            news.warning("Step %s could not be saved: %s", step, error)
 
         if not saver.saved_step:
-            log.info("Stopped at step %s. Nothing was saved.", step)
+            news.info("Stopped at step %s. Nothing was saved.", step)
         elif saver.saved_step < step:
-            log.info("Stopped at step %s. The last save is of step %s.", step, saver.saved_step)
+            news.info("Stopped at step %s. The last save is of step %s.", step, saver.saved_step)
         else:
             going_on = self.job.spell(
                 "overwrite" if self.job.if_exists == "overwrite" else "resume"
             )
-            log.info("Stopped and saved at step %s. Run again with %s to go on.", step, going_on)
+            news.info("Stopped and saved at step %s. Run again with %s to go on.", step, going_on)
 
     def _is_sound(self) -> bool:
         return all(learner.is_sound() for learner in self.learners)

@@ -3,9 +3,10 @@
 from ..adapter import Adapter
 from ..errors import SBAError
 from ..file_format import save_adapter
+from ..log import news
 from ..storage import replacing
 from . import saves
-from .job import Job, Report, log
+from .job import Job, Report
 from .output import is_save_of, is_unfinished
 from .state import State, state_path, write_state
 
@@ -52,13 +53,13 @@ class Saver:
                     f"{aside.parent.name}/{aside.name}."
                 )
             copy = saves.keep_finished(self.output)
-            log.info("The earlier %s is kept as %s/%s.", self.output.name, *copy.parts[-2:])
+            news.info("The earlier %s is kept as %s/%s.", self.output.name, *copy.parts[-2:])
         save_adapter(adapter, self.output)
         record.finished = True
         try:
             self._write_state(state)
         except SBAError as error:
-            log.warning("%s The adapter is saved all the same.", error)
+            news.warning("%s The adapter is saved all the same.", error)
 
     def keep_samples(self, report: Report, state: State) -> None:
         """Puts the samples beside their save. Those of a finished run are always kept."""
@@ -69,7 +70,7 @@ class Saver:
             with replacing(save.with_suffix(".png"), durable=False) as file:
                 report.sheet().save(file, "PNG")
         except SBAError as error:
-            log.warning("%s", error)
+            news.warning("%s", error)
 
     def _write_state(self, state: State) -> None:
         write_state(state_path(self.output), state)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from sba_core.adapter import Adapter
 from sba_core.file_format import save_adapter
-from scripts.server import RunFailed, as_prompt
+from scripts.server import RunFailed, as_graph
 from tests import templates
 from tests.adapters import random_look
 from tests.release import RELEASE
@@ -267,5 +267,5 @@ def test_templates_and_released_workflows_open_with_every_value_and_link(browser
             }""",
             workflow,
         )
-        for number, node in as_prompt(workflow, browser.server).items():
+        for number, node in as_graph(workflow, browser.server).items():
             assert node["inputs"].items() <= queued[number]["inputs"].items()

@@ -11,7 +11,7 @@ from sba_core.adapter import Adapter, Window
 from sba_core.cli.main import main
 from sba_core.file_format import load_adapter, save_adapter
 from sba_core.lora.host_parts import sides_of
-from sba_core.lora.parts import DOWN, UP
+from sba_core.lora.pieces import DOWN, UP
 from tests.adapters import random_look, write_lora
 from tests.loras import norm_tensors, text_tensors
 from tests.release import RELEASE

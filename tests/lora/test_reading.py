@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from sba_core.errors import SBAError
 from sba_core.lora.mixing import lora_source
 from sba_core.lora.reading import read_lora
-from tests.loras import named, parts_of
+from tests.loras import named, pieces_of
 from tests.release import RELEASE
 
 LAYER = "input_blocks.8.1.transformer_blocks.9.attn1.to_out.0"
@@ -14,7 +14,7 @@ UP, DOWN, ALPHA = (f"{STEM}.{end}" for end in ("lora_up.weight", "lora_down.weig
 
 
 def lora(stem=STEM, d_in=1280, d_out=1280, kind="lora"):
-    return named(stem, parts_of(kind, (d_out, d_in)))
+    return named(stem, pieces_of(kind, (d_out, d_in)))
 
 
 def read(tensors, folder):

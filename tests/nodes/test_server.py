@@ -12,7 +12,7 @@ from PIL import Image
 from sba_core import demo
 from scripts import environment
 from scripts.environment import ROOT, comfyui
-from scripts.server import RunFailed, as_prompt, serving
+from scripts.server import RunFailed, as_graph, serving
 from tests import templates
 from tests.runs import pictures
 
@@ -23,7 +23,7 @@ MARGIN = 7  # around each picture of a sheet
 
 def small_prompt(template, server, **changes):
     """A template at the least size. Each change goes to every node that has that widget."""
-    prompt = as_prompt(templates.on_demo_model(template), server)
+    prompt = as_graph(templates.on_demo_model(template), server)
     for node in prompt.values():
         for name, value in (SMALL | changes).items():
             if not isinstance(node["inputs"].get(name, []), list):  # A wire is a list.

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from scripts.environment import ROOT, comfyui
-from scripts.server import as_prompt, install_pack, serving
+from scripts.server import as_graph, install_pack, serving
 
 ON_THE_CARD = "-m", "scripts.pretend_card"
 
@@ -34,7 +34,7 @@ def test_the_demo_workflow_runs_in_a_server_with_nvidias_defaults(tmp_path, monk
     install_pack(tmp_path)
     workflow = json.loads((ROOT / "workflows" / "sba_demo.json").read_bytes())
     with serving(comfyui(), tmp_path, launcher=ON_THE_CARD) as server:
-        prompt = as_prompt(workflow, server)
+        prompt = as_graph(workflow, server)
         for node in prompt.values():
             for name, value in {"steps": 1, "width": 64, "height": 64}.items():
                 if name in node["inputs"]:

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from sba_core.demo import ADAPTER_FOLDER, LORA_FOLDER
-from scripts.server import as_prompt
+from scripts.server import as_graph
 from tests import templates
 from tests.release import RELEASE
 
@@ -25,7 +25,7 @@ def files(server):
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_it_has_a_picture_and_its_prompts_are_heard(server, name):
     Image.open(templates.FOLDER / f"{name}.jpg").verify()
-    prompt = as_prompt(templates.on_demo_model(name), server)
+    prompt = as_graph(templates.on_demo_model(name), server)
     for node in prompt.values():
         if node["class_type"] == "CLIPTextEncode":
             source = prompt[node["inputs"]["clip"][0]]
@@ -35,7 +35,7 @@ def test_it_has_a_picture_and_its_prompts_are_heard(server, name):
 
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_it_runs_to_a_picture(server, name):
-    prompt = as_prompt(templates.on_demo_model(name), server)
+    prompt = as_graph(templates.on_demo_model(name), server)
     changes = SMALL | {"name": f"from {name}"}
     for node in prompt.values():
         for key, value in node["inputs"].items():

@@ -23,7 +23,7 @@ def memory(comfy):
 
 def seated(memory, seats, sliders, always_on=()):
     values = [*sliders, *[1.0] * 16][:16]
-    return memory.reseated(memory.Settings(values, set(always_on), None), seats)
+    return memory.reseated(memory.Widgets(values, set(always_on), None), seats)
 
 
 @given(
@@ -57,6 +57,6 @@ def test_a_look_left_alone_gives_its_strength_to_all_its_bases(memory):
 
 @given(stored=anything)
 def test_a_damaged_memory_gives_sound_sliders(memory, stored):
-    settings = memory.Settings([2.0] * 16, {1}, stored)
+    settings = memory.Widgets([2.0] * 16, {1}, stored)
     sliders = memory.reseated(settings, [memory.Seat("a", "", 2)]).sliders
     assert len(sliders) == 16 and all(abs(value) <= 4 for value in sliders)

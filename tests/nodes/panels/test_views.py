@@ -55,7 +55,7 @@ def graph(text="an owl", file="pair", **controls):
 
 
 def view(server, prompt, of="load", workflow=None):
-    return server.request("/sba/panels", {"prompt": prompt, "workflow": workflow})["views"][of]
+    return server.request("/sba/panels", {"graph": prompt, "workflow": workflow})["views"][of]
 
 
 def said(view):

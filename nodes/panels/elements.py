@@ -1,4 +1,4 @@
-"""The parts that a view is made of, as web/panel.js draws them."""
+"""The elements that a view is made of, as web/panel.js draws them."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -7,22 +7,22 @@ from ...sba_core.report.drawing import COLOURS
 
 MAX_LINE = 2000  # characters
 
-Part = dict[str, Any]
+Element = dict[str, Any]
 Points = Sequence[Sequence[float]]
 
 
-def line(text: str, kind: Literal["text", "quiet", "error"] = "text", **more: Any) -> Part:
+def line(text: str, kind: Literal["text", "quiet", "error"] = "text", **more: Any) -> Element:
     return {"text": text.strip()[:MAX_LINE], "kind": kind, **more}
 
 
-def button(words: str, title: str, values: dict[str, Any], colour: str | None = None) -> Part:
+def button(words: str, title: str, values: dict[str, Any], colour: str | None = None) -> Element:
     """Pressing it gives the widgets these values."""
     return {"words": words, "title": title, "values": values, "colour": colour}
 
 
 def plot(
     curves: Sequence[Points], ends: tuple[str, str], caption: str = "", keys: Sequence[str] = ()
-) -> Part | None:
+) -> Element | None:
     """Each curve is a list of (x, y), with x from 0 to 1. `keys` name the first curves."""
     heights = [y for curve in curves for _, y in curve]
     if not heights:

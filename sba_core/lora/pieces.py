@@ -12,7 +12,7 @@ from ..adapter import Layer
 from ..errors import SBAError
 from .names import is_linear_map, kernel_of, kohya_stem, layer_named
 
-Parts = dict[str, Tensor]
+Pieces = dict[str, Tensor]
 """One layer's tensors, by the endings of their names in kohya's naming."""
 
 UP, DOWN, MID, ALPHA = "lora_up.weight", "lora_down.weight", "lora_mid.weight", "alpha"
@@ -28,14 +28,14 @@ KEY = re.compile(
     r"|[wb]_norm|set_weight))"
 )
 
-# The part by which each kind is known. These kinds change a weight according to what it is.
+# The piece by which each kind is known. These kinds change a weight according to what it is.
 RESHAPING = {
     "dora_scale": "DoRA",
     "oft_blocks": "OFT",
     "a1.weight": "GLoRA",
     "set_weight": "replaced weights",
 }
-# These add a change that is in proportion to that part.
+# These add a change that is in proportion to that piece.
 ADDING = {
     "diff": "norm or weight differences",
     "lokr_w1": "LoKr",
@@ -50,7 +50,7 @@ MAX_LOHA_RANK = 256
 
 
 def split_key(key: str) -> tuple[str, str] | None:
-    """The layer's name in the file and the part's ending, or None if it is no part of a LoRA."""
+    """The layer's name in the file and the piece's ending, or None if it is no piece of a LoRA."""
     match = KEY.fullmatch(key)
     if not match:
         return None
@@ -61,9 +61,9 @@ def split_key(key: str) -> tuple[str, str] | None:
 
 def by_layer(
     tensors: Mapping[str, Tensor], resnets_per_level: int = 2
-) -> tuple[dict[str, Parts], list[str]]:
-    """Each layer's parts under ComfyUI's name, and the tensors that change no layer."""
-    layers: dict[str, Parts] = defaultdict(dict)
+) -> tuple[dict[str, Pieces], list[str]]:
+    """Each layer's pieces under ComfyUI's name, and the tensors that change no layer."""
+    layers: dict[str, Pieces] = defaultdict(dict)
     keys = defaultdict(list)
     strays = []
     for key, tensor in tensors.items():
@@ -76,38 +76,38 @@ def by_layer(
             raise SBAError(f"it holds two LoRAs for the layer {layer}.")
         layers[layer][ending] = tensor
         keys[layer].append(key)
-    for layer, parts in list(layers.items()):
-        if kinds_of(parts):
-            _check_whole(layer, parts)
+    for layer, pieces in list(layers.items()):
+        if kinds_of(pieces):
+            _check_whole(layer, pieces)
         else:
             strays += keys[layer]
             del layers[layer]
     return dict(layers), strays
 
 
-def as_tensors(layers: Mapping[str, Parts]) -> dict[str, Tensor]:
+def as_tensors(layers: Mapping[str, Pieces]) -> dict[str, Tensor]:
     """As a LoRA file in kohya's naming holds them."""
     tensors = {}
-    for layer, parts in layers.items():
+    for layer, pieces in layers.items():
         stem = kohya_stem(layer)
-        for ending, tensor in parts.items():
+        for ending, tensor in pieces.items():
             tensors[f"{stem}.{ending}"] = tensor
     return tensors
 
 
-def kinds_of(*layers: Parts) -> list[str]:
+def kinds_of(*layers: Pieces) -> list[str]:
     """In words, such as `LoKr`. A DoRA is not also counted as the LoRA that it is built on."""
     found = set()
-    for parts in layers:
-        kinds = [kind for ending, kind in ADDING.items() if ending in parts]
-        if kinds or parts.keys() & RESHAPING.keys() - {"dora_scale"}:
-            found.update([kind for ending, kind in RESHAPING.items() if ending in parts] or kinds)
+    for pieces in layers:
+        kinds = [kind for ending, kind in ADDING.items() if ending in pieces]
+        if kinds or pieces.keys() & RESHAPING.keys() - {"dora_scale"}:
+            found.update([kind for ending, kind in RESHAPING.items() if ending in pieces] or kinds)
     return sorted(found)
 
 
-def reshapes(parts: Parts) -> bool:
+def reshapes(pieces: Pieces) -> bool:
     """Whether its change depends on the weight, and so on what was merged before it."""
-    return not parts.keys().isdisjoint(RESHAPING)
+    return not pieces.keys().isdisjoint(RESHAPING)
 
 
 def is_plain_lora(tensors: Mapping[str, Tensor]) -> bool:
@@ -115,76 +115,76 @@ def is_plain_lora(tensors: Mapping[str, Tensor]) -> bool:
     return kinds_of(*layers.values()) in ([], ["LoRA"])
 
 
-def outputs_of(parts: Parts) -> int | None:
+def outputs_of(pieces: Pieces) -> int | None:
     """How many outputs its layer has, where the kind shows that."""
     for ending in ("diff", UP, BIAS):
-        if ending in parts:
-            return len(parts[ending])
-    if "hada_w1_a" in parts:
-        return parts["hada_w1_a"].shape[1 if "hada_t1" in parts else 0]
+        if ending in pieces:
+            return len(pieces[ending])
+    if "hada_w1_a" in pieces:
+        return pieces["hada_w1_a"].shape[1 if "hada_t1" in pieces else 0]
     return None
 
 
-def as_layer(name: str, parts: Parts) -> Layer | None:
+def as_layer(name: str, pieces: Pieces) -> Layer | None:
     """The same change to the weight as a look's layer with one basis, if it has that form."""
-    endings = parts.keys() - {ALPHA, BIAS}
+    endings = pieces.keys() - {ALPHA, BIAS}
     if not is_linear_map(name):
         return None
     if endings - {MID} == {UP, DOWN}:
-        down, up = _through(parts.get(MID), parts[DOWN]), parts[UP].flatten(1)
-        scale = scale_of(parts, len(parts[DOWN]))
-    elif endings - {"hada_t1", "hada_t2"} == LOHA and _loha_rank(parts) <= MAX_LOHA_RANK:
-        down, up = _loha_as_lora(parts)
-        scale = scale_of(parts, len(parts["hada_w1_b"]))
+        down, up = _through(pieces.get(MID), pieces[DOWN]), pieces[UP].flatten(1)
+        scale = scale_of(pieces, len(pieces[DOWN]))
+    elif endings - {"hada_t1", "hada_t2"} == LOHA and _loha_rank(pieces) <= MAX_LOHA_RANK:
+        down, up = _loha_as_lora(pieces)
+        scale = scale_of(pieces, len(pieces["hada_w1_b"]))
     else:
         return None
     down = down.reshape(len(down), -1, *kernel_of(name))
     return Layer(down, up, torch.full((1, len(down)), scale))
 
 
-def scale_of(parts: Parts, rank: int) -> float:
-    return float(parts[ALPHA]) / rank if ALPHA in parts else 1.0
+def scale_of(pieces: Pieces, rank: int) -> float:
+    return float(pieces[ALPHA]) / rank if ALPHA in pieces else 1.0
 
 
-def scaled(parts: Parts, factor: float) -> Parts:
-    """Parts that add `factor` times as much. They must not be of a kind that `reshapes`."""
+def scaled(pieces: Pieces, factor: float) -> Pieces:
+    """Pieces that add `factor` times as much. They must not be of a kind that `reshapes`."""
     if factor == 1:
-        return parts
-    return parts | {ending: parts[ending].float() * factor for ending in parts.keys() & ADDING}
+        return pieces
+    return pieces | {ending: pieces[ending].float() * factor for ending in pieces.keys() & ADDING}
 
 
-def added(layers: Iterable[Parts]) -> Parts:
+def added(layers: Iterable[Pieces]) -> Pieces:
     """The sum of several plain LoRAs and differences for one layer."""
-    total: Parts = {}
+    total: Pieces = {}
     downs, ups = [], []
-    for parts in layers:
-        if UP in parts:
-            down = _through(parts.get(MID), parts[DOWN])
+    for pieces in layers:
+        if UP in pieces:
+            down = _through(pieces.get(MID), pieces[DOWN])
             downs.append(down.float())
-            ups.append(parts[UP].float() * scale_of(parts, len(parts[DOWN])))
-        for ending in parts.keys() & {"diff", BIAS}:
-            total[ending] = parts[ending].float() + total.get(ending, 0)
+            ups.append(pieces[UP].float() * scale_of(pieces, len(pieces[DOWN])))
+        for ending in pieces.keys() & {"diff", BIAS}:
+            total[ending] = pieces[ending].float() + total.get(ending, 0)
     if ups:
         total |= {DOWN: torch.cat(downs), UP: torch.cat(ups, 1)}
     return total
 
 
-def _check_whole(layer: str, parts: Parts) -> None:
+def _check_whole(layer: str, pieces: Pieces) -> None:
     needed: set[str] = set()
     for group in ({UP, DOWN}, LOHA, {"hada_t1", "hada_t2"}, GLORA):
-        if parts.keys() & group:
+        if pieces.keys() & group:
             needed |= group
-    if "lokr_w1" in parts or "lokr_w1_a" in parts:
-        for half in {"lokr_w1", "lokr_w2"} - parts.keys():
+    if "lokr_w1" in pieces or "lokr_w1_a" in pieces:
+        for half in {"lokr_w1", "lokr_w2"} - pieces.keys():
             needed |= {f"{half}_a", f"{half}_b"}
-    missing = needed - parts.keys()
+    missing = needed - pieces.keys()
     if missing:
         raise SBAError(f"the layer {layer} lacks its {min(missing)}.")
-    if any(parts[ending].ndim < 2 for ending in needed):
+    if any(pieces[ending].ndim < 2 for ending in needed):
         raise SBAError(f"the layer {layer} has a matrix with too few dimensions.")
-    if ALPHA in parts and parts[ALPHA].numel() != 1:
+    if ALPHA in pieces and pieces[ALPHA].numel() != 1:
         raise SBAError(f"the alpha of {layer} is not a number.")
-    if UP in parts and parts[UP].shape[1:].numel() != len(parts.get(MID, parts[DOWN])):
+    if UP in pieces and pieces[UP].shape[1:].numel() != len(pieces.get(MID, pieces[DOWN])):
         raise SBAError(f"the up and down matrices of {layer} don't match.")
 
 
@@ -195,23 +195,23 @@ def _through(core: Tensor | None, down: Tensor) -> Tensor:
     return einsum(core.float(), down.flatten(1).float(), "r s h w, s c -> r c h w").to(down.dtype)
 
 
-def _loha_half(parts: Parts, half: int) -> tuple[Tensor, Tensor]:
+def _loha_half(pieces: Pieces, half: int) -> tuple[Tensor, Tensor]:
     """A `[r, d_in]` and B `[d_out, r]` of one of the two LoRAs whose product a LoHa is."""
-    core, up = parts.get(f"hada_t{half}"), parts[f"hada_w{half}_a"].float()
-    down = _through(core, parts[f"hada_w{half}_b"].float()).flatten(1)
+    core, up = pieces.get(f"hada_t{half}"), pieces[f"hada_w{half}_a"].float()
+    down = _through(core, pieces[f"hada_w{half}_b"].float()).flatten(1)
     return down, up if core is None else up.T
 
 
-def _loha_rank(parts: Parts) -> int:
-    return len(parts["hada_w1_b"]) * len(parts["hada_w2_b"])
+def _loha_rank(pieces: Pieces) -> int:
+    return len(pieces["hada_w1_b"]) * len(pieces["hada_w2_b"])
 
 
-def _loha_as_lora(parts: Parts) -> tuple[Tensor, Tensor]:
+def _loha_as_lora(pieces: Pieces) -> tuple[Tensor, Tensor]:
     """`(B₁ A₁) ⊙ (B₂ A₂) = B A`, where A has each product of a row of A₁ and a row of A₂."""
-    (down_1, up_1), (down_2, up_2) = _loha_half(parts, 1), _loha_half(parts, 2)
+    (down_1, up_1), (down_2, up_2) = _loha_half(pieces, 1), _loha_half(pieces, 2)
     down = (down_1[:, None] * down_2).flatten(0, 1)
     up = (up_1[..., None] * up_2[:, None]).flatten(1)
-    if parts["hada_w1_a"].dtype == torch.float32:
+    if pieces["hada_w1_a"].dtype == torch.float32:
         return down, up
     # Products of small numbers can underflow in fp16, so give A and B the same size.
     balance = (up.abs().max().clamp(min=1e-12) / down.abs().max().clamp(min=1e-12)).sqrt()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...sba_core.adapter import linears_of
-from ...sba_core.controls import Term
+from ...sba_core.controls import Term, called_anywhere
 from ...sba_core.errors import SBAError
 from ...sba_core.report.calls import log_looks, run_report
 from ...sba_core.sampling.stack import Stack
@@ -22,8 +22,11 @@ from .guidance import Cond, Cue, Guidance
 from .rows import source_rows
 
 
-class Run:
-    """It packs only the looks that some prompt calls, and its VRAM goes when it does."""
+class SamplerRun:
+    """The adapters during one run of a sampler.
+
+    It packs only the looks that some prompt calls, and its VRAM goes when it does.
+    """
 
     def __init__(
         self, conds: dict[str, list[Cond]], on_model: Sequence[Applied], batch: int
@@ -33,14 +36,14 @@ class Run:
         self.cues = list(chain.from_iterable(self.guidance.cues.values()))
         self.terms: dict[Term, tuple[Applied, int]] = {}  # those that may act, and their looks
         for applied in self.guidance.applied:
-            called = _called_anywhere(applied, self.cues)
+            called = _called_by(applied, self.cues)
             for i, term in enumerate(applied.controls.terms(applied.adapter)):
                 if term.may_act(called[i]) and term.look.layers:
                     self.terms[term] = applied, i
         self._stacks: dict[tuple[Any, torch.device], Stack] = {}  # one for each GPU's model
         self._logits: dict[Applied, dict[float, Tensor]] = defaultdict(dict)  # by timestep
 
-    def __deepcopy__(self, memo: object) -> "Run":
+    def __deepcopy__(self, memo: object) -> "SamplerRun":
         return self
 
     def close(self) -> None:
@@ -125,23 +128,23 @@ class Run:
         for applied in self.guidance.applied:
             positives = [cue for cue in self.guidance.positives if applied in cue.called]
             texts = [cue.prompt.text for cue in positives]
-            called = _called_anywhere(applied, self.cues)
+            called = _called_by(applied, self.cues)
             facts = applied.adapter, applied.controls, texts, called
             log_looks(*facts)
             report = run_report(*facts, self._logits[applied])
             panel.show_run(applied.node_id, applied.adapter, report)
 
 
-def lone_call(on_model: Sequence[Applied], context: Tensor, pooled: Tensor) -> Run:
+def lone_call(on_model: Sequence[Applied], context: Tensor, pooled: Tensor) -> SamplerRun:
     """For a call of the model that no sampler has announced. Each row is a positive prompt."""
     cond = {"uuid": None, "cross_attn": context, "pooled_output": pooled}
-    return Run({"positive": [cond]}, on_model, len(pooled))
+    return SamplerRun({"positive": [cond]}, on_model, len(pooled))
 
 
 def _all_alike(cues: list[Cue]) -> bool:
     return all(map(cues[0].acts_as, set(cues[1:])))
 
 
-def _called_anywhere(applied: Applied, cues: list[Cue]) -> list[bool]:
-    rows = [cue.called[applied] for cue in cues if applied in cue.called]
-    return list(map(any, zip(*rows, strict=True)))
+def _called_by(applied: Applied, cues: list[Cue]) -> list[bool]:
+    """Which of the adapter's looks any of these cues calls."""
+    return called_anywhere(cue.called[applied] for cue in cues if applied in cue.called)

@@ -48,7 +48,7 @@ def with_spread(losses: list[float], digits: int = 1) -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class Trial:
     """One look, trained on a task's `train` folder."""
 
     task: Path
@@ -61,7 +61,7 @@ class Run:
         changes = [f"{k}={v}" for k, v in asdict(self.settings).items() if v != defaults[k]]
         return self.task / "runs" / f"{' '.join(changes)}.safetensors"
 
-    def with_seed(self, seed: int) -> "Run":
+    def with_seed(self, seed: int) -> "Trial":
         return replace(self, settings=replace(self.settings, seed=seed))
 
     def look(self) -> Look:
