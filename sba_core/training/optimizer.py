@@ -2,6 +2,8 @@
 
 Muon (Keller Jordan and others, 2024) steps along a matrix's momentum with all its singular values
 made equal, so that the weak directions of a low-rank update learn as fast as the strong ones.
+That evens out the few rows of A and Bᵀ. In a pretrained model their many columns are uneven too,
+as some channels are far larger than the rest, so those are weighed as Adam would weigh them.
 """
 
 import torch
@@ -9,11 +11,26 @@ from torch import Tensor
 
 from .parameters import Parameters
 
-MOMENTUM, VARIANCE_DECAY, EPSILON = 0.9, 0.99, 1e-8
+ADAM_MOMENTUM, MUON_MOMENTUM = 0.9, 0.8
+VARIANCE_DECAY, EPSILON = 0.99, 1e-8
+LEAST_VARIANCE = 1e-4  # of a column, as a share of its matrix's mean
 MUON_SIZE = 0.4  # root mean square of a step at a rate of 1; near Adam's, so that rates carry over
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's; five rounds lift values from 0.002 to about 1
 # Rounds between fresh Gram matrices. Under TF32 its rounding errors would explode in five.
 STAGES = (3, 2)
+
+
+def muon_direction(momentum: Tensor, variance: Tensor) -> Tensor:
+    """The step for factors `[n, rank, width]`, from their momentum and their gradient's variance.
+
+    Columns are divided by the root of their spread before orthogonalising, and again after it.
+    """
+    columns = variance.mean(1, keepdim=True)
+    relative = columns / columns.mean(2, keepdim=True).clamp(min=1e-30)
+    weights = relative.clamp(min=LEAST_VARIANCE) ** -0.25
+    even = orthogonalised(momentum * weights)
+    weighted = even * weights
+    return weighted.mul_(_norms(even) / _norms(weighted))
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
@@ -22,10 +39,15 @@ def orthogonalised(stack: Tensor) -> Tensor:
     This is a Newton-Schulz iteration: unlike an SVD it needs no sync, and runs on any device.
     Rows of zeros stay zero.
     """
-    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    x = stack / _norms(stack)
     for rounds in STAGES:
         x = _evening(x @ x.mT, rounds) @ x
     return x
+
+
+def _norms(stack: Tensor) -> Tensor:
+    """Each matrix's length `[n, 1, 1]`, which is safe to divide by."""
+    return stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
 
 
 def _evening(gram: Tensor, rounds: int) -> Tensor:
@@ -57,10 +79,7 @@ def bases_pace(rank: int) -> float:
 
 
 class Optimizer:
-    """Steps a `Parameters`. Both of Adam's moments are flat tensors laid out as its values are.
-
-    Muon needs only the first; adaptive rank reads the second.
-    """
+    """Steps a `Parameters`. Both of Adam's moments are flat tensors laid out as its values are."""
 
     def __init__(self, parameters: Parameters, gate_pace: float = 3.0) -> None:
         self.parameters, self.gate_pace = parameters, gate_pace
@@ -72,7 +91,8 @@ class Optimizer:
     def step(self, gradient: Tensor, lr: float, muon: bool = True) -> None:
         """`gradient` is flat, like the values, and is overwritten."""
         self.steps += 1
-        self.momentum.lerp_(gradient, 1 - MOMENTUM)
+        decay = MUON_MOMENTUM if muon else ADAM_MOMENTUM
+        self.momentum.lerp_(gradient, 1 - decay)
         self.variance.mul_(VARIANCE_DECAY).addcmul_(gradient, gradient, value=1 - VARIANCE_DECAY)
 
         parameters = self.parameters
@@ -80,11 +100,13 @@ class Optimizer:
         parts = zip(parameters.kinds, *map(parameters.split, flats), strict=True)
         for kind, values, direction, momentum, variance in parts:
             if kind == "factors" and muon:
-                direction.lerp_(momentum, MOMENTUM)  # Nesterov's look ahead
+                direction.lerp_(momentum, decay)  # Nesterov's look ahead
                 size = MUON_SIZE * max(values.shape[1:]) ** 0.5
-                values.sub_(orthogonalised(direction), alpha=lr * size)
+                values.sub_(muon_direction(direction, variance), alpha=lr * size)
             else:
-                self._adam(values, momentum, variance, lr * self._pace(kind, values))
+                spread = (variance / (1 - VARIANCE_DECAY**self.steps)).sqrt_().add_(EPSILON)
+                rate = lr * self._pace(kind, values) / (1 - decay**self.steps)
+                values.addcdiv_(momentum, spread, value=-rate)
 
     def state(self) -> dict[str, Tensor]:
         return {"momentum": self.momentum, "variance": self.variance}
@@ -93,10 +115,6 @@ class Optimizer:
         self.momentum.copy_(state["momentum"])
         self.variance.copy_(state["variance"])
         self.steps = steps
-
-    def _adam(self, values: Tensor, momentum: Tensor, variance: Tensor, lr: float) -> None:
-        spread = (variance / (1 - VARIANCE_DECAY**self.steps)).sqrt_().add_(EPSILON)
-        values.addcdiv_(momentum, spread, value=-lr / (1 - MOMENTUM**self.steps))
 
     def _pace(self, kind: str, values: Tensor) -> float:
         if kind == "gate":

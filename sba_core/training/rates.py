@@ -5,9 +5,8 @@ import math
 from ..adapter import Linears, weight_shape
 from .settings import Settings
 
-RATE_TIMES_WIDTH = 0.512
-# Muon's default equals AdamW's at this rank and length.
-REFERENCE_RANK, REFERENCE_STEPS = 8, 500
+ADAMW_RATE, MUON_RATE = 4e-4, 1e-3  # at the reference width, and Muon's at its rank and length
+REFERENCE_WIDTH, REFERENCE_RANK, REFERENCE_STEPS = 1280, 8, 500
 SHORTEST_RUN = 100  # A shorter one takes no higher rate.
 
 
@@ -21,15 +20,16 @@ def full_rate(settings: Settings, width: int, rank: float) -> float:
 
     Both optimisers move each weight by about the rate, so a wider layer's output moves further.
     Muon's steps never shrink as the gradient does, so more of them, or more directions in each,
-    need a lower rate. docs/quality.md has the measurements behind the two powers.
+    need a lower rate. docs/quality.md has the measurements behind the powers.
     """
     if settings.lr:
         return settings.lr
-    rate = RATE_TIMES_WIDTH / width
-    if settings.optimizer == "muon":
-        rate *= (REFERENCE_RANK / rank) ** 0.25
-        rate *= (REFERENCE_STEPS / max(settings.steps, SHORTEST_RUN)) ** 0.5
-    return rate
+    if settings.optimizer == "adamw":
+        return ADAMW_RATE * REFERENCE_WIDTH / width
+    for_width = (REFERENCE_WIDTH / width) ** 0.75
+    for_rank = (REFERENCE_RANK / rank) ** 0.25
+    for_length = (REFERENCE_STEPS / max(settings.steps, SHORTEST_RUN)) ** 0.5
+    return MUON_RATE * for_width * for_rank * for_length
 
 
 def rate_at(step: int, settings: Settings) -> float:

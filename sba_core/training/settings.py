@@ -38,7 +38,7 @@ class Settings:
         4, "The parts of a look, which its gate blends by step and prompt.", 1, MAX_BASES
     )
     lr: float = setting(
-        0.0, "Learning rate. 0 chooses: 4e-4 on SDXL at rank 8 and 500 steps.", 0, 1
+        0.0, "Learning rate. 0 chooses: 1e-3 on SDXL at rank 8 and 500 steps.", 0, 1
     )
     batch_size: int = setting(1, "Pictures in a step, on each card.", 1, 256)
     seed: int = setting(0, "The same seed gives the same adapter.", 0, 2**32 - 1)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sba_core.adapter import Look, fresh_layer
 from sba_core.gates.start import author_gate
-from sba_core.training.optimizer import MUON_SIZE, Optimizer, orthogonalised
+from sba_core.training.optimizer import MUON_SIZE, Optimizer, muon_direction, orthogonalised
 from sba_core.training.parameters import Parameters
 
 
@@ -57,6 +57,18 @@ def test_rows_and_matrices_of_zeros_stay_zero():
     assert not result[0, 1].any() and not result[1].any() and result[0, 0].any()
 
 
+def test_a_loud_channel_takes_no_more_of_a_step_than_the_others_and_a_dead_one_none():
+    generator = torch.Generator().manual_seed(0)
+    spread = torch.ones(1, 8, 64)
+    spread[..., 0], spread[..., 1] = 100, 0
+    momentum = spread * torch.randn(1, 8, 64, generator=generator)
+    step = muon_direction(momentum, spread.square())
+    columns = step[0].norm(dim=0)
+    assert columns[0] < 1.5 * columns[2:].mean() and columns[1] == 0
+    assert orthogonalised(momentum)[0, :, 0].norm() > 2 * columns[2:].mean()
+    assert not muon_direction(0 * momentum, 0 * spread).any()
+
+
 def test_adamw_takes_torchs_steps():
     parameters = small_parameters([(6, 7, 2), (7, 7, 3)])
     theirs = parameters.values.detach().clone().requires_grad_()
@@ -80,7 +92,8 @@ def test_muon_steps_each_factor_by_itself_though_it_batches_them():
     for name, slope in parameters.layers(gradient).items():
         for step, direction in ((steps[name].down, slope.down), (steps[name].up.T, slope.up.T)):
             size = 0.01 * MUON_SIZE * direction.shape[1] ** 0.5
-            torch.testing.assert_close(step, size * orthogonalised(direction[None])[0])
+            alone = muon_direction(direction[None], direction[None].square())[0]
+            torch.testing.assert_close(step, size * alone)
             assert step.square().mean().sqrt() == pytest.approx(0.01 * MUON_SIZE, rel=0.35)
 
 

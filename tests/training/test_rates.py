@@ -19,8 +19,9 @@ def test_the_rate_rises_through_the_warm_up_and_then_decays(decay, expected):
 
 def test_the_default_rate_is_what_the_tooltip_says_and_a_given_one_is_kept(denoiser):
     assert model_width(denoiser.linears) == 128
-    assert full_rate(Settings(steps=500), SDXL_WIDTH, 8) == pytest.approx(4e-4, rel=0.01)
-    assert full_rate(Settings(steps=2000), SDXL_WIDTH, 128) == pytest.approx(4e-4 / 4, rel=0.01)
+    assert full_rate(Settings(steps=500), SDXL_WIDTH, 8) == pytest.approx(1e-3)
+    assert full_rate(Settings(steps=500), SDXL_WIDTH // 16, 8) == pytest.approx(8e-3)
+    assert full_rate(Settings(steps=2000), SDXL_WIDTH, 128) == pytest.approx(1e-3 / 4)
     assert full_rate(Settings(steps=0), 64, 8) == full_rate(Settings(steps=100), 64, 8)
     assert full_rate(Settings(steps=9, optimizer="adamw"), SDXL_WIDTH, 32) == pytest.approx(4e-4)
     assert full_rate(Settings(steps=9, lr=0.25), SDXL_WIDTH, 32) == 0.25
