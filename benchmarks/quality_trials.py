@@ -5,6 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,6 +27,7 @@ from .quality_tasks import SIDE
 
 HOST = DemoHost(torch.device("cpu"))
 DENOISER = HOST.denoiser(torch.float32)
+LORA: dict[str, Any] = {"bases": 1, "activation": "none", "adaptive_rank": False}
 
 
 @cache
@@ -47,6 +49,12 @@ def with_spread(losses: list[float], digits: int = 1) -> str:
     return f"{mean} ± {statistics.stdev(losses):.{digits}f}" if len(losses) > 1 else mean
 
 
+def changes(settings: Settings) -> str:
+    """The settings that are not the defaults, as a name for a run."""
+    defaults = asdict(Settings())
+    return " ".join(f"{k}={v}" for k, v in asdict(settings).items() if v != defaults[k])
+
+
 @dataclass(frozen=True)
 class Trial:
     """One look, trained on a task's `train` folder."""
@@ -56,10 +64,7 @@ class Trial:
 
     @property
     def file(self) -> Path:
-        """Named after the settings that are not the defaults."""
-        defaults = asdict(Settings())
-        changes = [f"{k}={v}" for k, v in asdict(self.settings).items() if v != defaults[k]]
-        return self.task / "runs" / f"{' '.join(changes)}.safetensors"
+        return self.task / "runs" / f"{changes(self.settings)}.safetensors"
 
     def with_seed(self, seed: int) -> "Trial":
         return replace(self, settings=replace(self.settings, seed=seed))
@@ -91,7 +96,7 @@ class Trial:
     def gate_figures(self) -> tuple[float, float, float]:
         """How far its shares move with the timestep and with the prompt, and the largest share."""
         examples = examples_in(self.task / "test")
-        pooled = examples.pooled(example.text for example in examples.some(32))
+        pooled = examples.pooled(example.text for example in examples.with_distinct_texts(32))
         grid = z_grid(DENOISER.embed_time(TIMESTEPS), pooled)
         gate = self.look().gate
         top_share = shares(logits_over(gate, grid), gate.rule).amax(-1).mean()

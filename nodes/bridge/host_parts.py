@@ -109,12 +109,14 @@ def _amount(applied: Applied, look: int, cues: list[Cue]) -> float:
 
 def _report_unused_clip(conds: list[Cond], cues: list[Cue]) -> None:
     """Says which called looks' text-encoder parts reached none of the prompts."""
+    if not cues:
+        return
     reached = {adapter for cond in conds for adapter in text_parts.adapters_in(cond)}
-    for applied, called in cues[0].called.items() if cues else ():
+    for applied, called in cues[0].called.items():
         if applied.adapter in reached:
             continue
         terms = zip(applied.controls.terms(applied.adapter), called, strict=True)
-        names = [t.look.name for t, on in terms if t.may_act(on) and text_strengths(t)]
+        names = [term.look.name for term, on in terms if term.may_act(on) and text_strengths(term)]
         if names:
             note = (
                 f"Left out: the text encoder part of {', '.join(names)}. The prompts weren't "

@@ -61,8 +61,8 @@ class Examples:
             looks[name] = Examples(self.cache, train, own_identity, held_out)
         return looks or {"": self}
 
-    def some(self, limit: int) -> list[Example]:
-        """Training examples with distinct texts, always the same ones."""
+    def with_distinct_texts(self, limit: int) -> list[Example]:
+        """Up to `limit` training examples, always the same ones."""
         distinct = list({e.text: e for e in self.train if not e.regularising}.values())
         return Random(0).sample(distinct, min(limit, len(distinct)))
 

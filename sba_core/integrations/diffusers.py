@@ -43,7 +43,7 @@ class Attached:
         end_percent: float | None = None,
     ) -> None:
         """What is left out stays as it is. After an error, everything does."""
-        if self.was_attached and self not in self.hooks.entries:
+        if self.was_attached and self not in self.hooks.attached:
             raise SBAError(f"{self.adapter.name} has been detached. Attach it again.")
         changes = _given(strength=strength, gate_override=gate_override)
         if sliders is not None:
@@ -144,7 +144,7 @@ def listen(pipeline: Any) -> None:
     """Lets a pipeline's prompts call the looks on its UNet. `attach` does this for its own."""
     if hasattr(pipeline, "encode_prompt"):
         hooks = Hooks.of(pipeline.unet)
-        if not hooks.entries:
+        if not hooks.attached:
             raise SBAError("This pipeline's UNet has no adapter. Call attach before listen.")
         hooks.listener.listen_to(pipeline, partial(_settings_on, hooks))
 
@@ -155,7 +155,7 @@ def detach(pipeline: Any) -> None:
 
 
 def _settings_on(hooks: Hooks) -> list[tuple[Adapter, Controls]]:
-    return [(entry.adapter, entry.controls) for entry in hooks.entries.values()]
+    return [(each.adapter, each.controls) for each in hooks.attached.values()]
 
 
 def _given(**values: float | None) -> dict[str, Any]:

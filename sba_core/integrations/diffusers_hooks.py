@@ -43,7 +43,7 @@ class Hooks:
     def __init__(self, unet: Any) -> None:
         self.unet = unet
         self.listener = Listener()
-        self.entries: dict[object, Attached] = {}
+        self.attached: dict[object, Attached] = {}
         self.handles: list[Any] = []
         self.call = ExitStack()
         self.pooled = torch.empty(0)  # of the call that has begun
@@ -56,7 +56,7 @@ class Hooks:
         return getattr(unet, "sba_hooks", None) or cls(unet)
 
     def put(self, key: object, adapter: Adapter, controls: Controls, window: Window) -> None:
-        self.entries[key] = Attached(adapter, controls, window, controls.terms(adapter))
+        self.attached[key] = Attached(adapter, controls, window, controls.terms(adapter))
         self.ready = self.reported = None
         if self.handles:
             return
@@ -70,9 +70,9 @@ class Hooks:
         ]
 
     def take_off(self, key: object) -> None:
-        self.entries.pop(key, None)
+        self.attached.pop(key, None)
         self.ready = None
-        if not self.entries:
+        if not self.attached:
             self.remove()
 
     def remove(self) -> None:
@@ -82,7 +82,7 @@ class Hooks:
             handle.remove()
         if self.handles:
             del self.unet.sba_hooks
-        self.entries, self.handles, self.ready = {}, [], None
+        self.attached, self.handles, self.ready = {}, [], None
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._end()  # Ctrl-C skips even the hooks that are always called.
@@ -115,7 +115,7 @@ class Hooks:
         terms = []
         amounts: list[list[float]] = [[] for _ in rows]
         texts = [(row.positive.text, row.negative) for row in rows]
-        for attached in self.entries.values():
+        for attached in self.attached.values():
             if attached.controls.is_silent(attached.adapter):
                 continue
             called = [attached.called(row) for row in rows]

@@ -58,7 +58,7 @@ class Comparison:
         """A line for each prompt that calls no look, and so shows the base model."""
         lines = []
         for prompt in self.prompts:
-            idle = [outline for outline in self.outlines if not self._calls(outline, prompt)]
+            idle = [outline for outline in self.outlines if not self._calls_a_look(outline, prompt)]
             if idle:
                 words = ", ".join(look.words for look in idle[-1].looks)
                 lines.append(
@@ -79,7 +79,7 @@ class Comparison:
         for file in self.files:
             adapter = load_adapter(file)
             for pictures, (prompt, strength) in zip(table, rows, strict=True):
-                if strength and self._calls(adapter, prompt):
+                if strength and self._calls_a_look(adapter, prompt):
                     pictures.append(self._scaled(draw(adapter, strength, prompt)))
                 else:
                     pictures.append(base[prompt])
@@ -104,7 +104,7 @@ class Comparison:
         size = int(picture.width * scale), int(picture.height * scale)
         return picture.resize(size, Image.Resampling.LANCZOS)
 
-    def _calls(self, adapter: Adapter, prompt: str) -> bool:
+    def _calls_a_look(self, adapter: Adapter, prompt: str) -> bool:
         """Whether any look acts on the prompt, or on the negative one."""
         return any(Controls().called(adapter, prompt, self.negative))
 

@@ -83,8 +83,11 @@ def _by_block(look: Look, alpha: Tensor) -> Panel:
         path, _, number = block_of(name).partition(".")
         if path in BLOCK_NAMES:
             blocks[BLOCK_NAMES[path], number.zfill(2)].append(alpha[g % len(alpha)])
-    order = sorted(blocks)
-    means = [torch.stack(blocks[block]).mean(0) for block in order] or [alpha.mean(0)]
-    ticks = [path if path == "mid" else f"{path} {int(number)}" for path, number in order] or [""]
+    ticks, means = [], []
+    for path, number in sorted(blocks):
+        ticks.append(path if path == "mid" else f"{path} {int(number)}")
+        means.append(torch.stack(blocks[path, number]).mean(0))
+    if not blocks:
+        ticks, means = [""], [alpha.mean(0)]
     title = "Shares by block" + (" (one gate serves them all)" if look.gate.shared else "")
     return Panel(title, "block, for the first prompt", ticks, torch.stack(means).T.tolist())

@@ -56,7 +56,9 @@ class Reviewer:
         choices = [[prompt] for prompt in typed]
         if not typed:
             for own in by_look:
-                choices.append([(e.caption, e.text) for e in own.some(settings.samples)])
+                choices.append(
+                    [(e.caption, e.text) for e in own.with_distinct_texts(settings.samples)]
+                )
         for i in range(max(settings.samples, len(choices))):
             turn, which = divmod(i, len(choices))
             self.prompts.append(choices[which][turn % len(choices[which])])

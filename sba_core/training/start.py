@@ -31,7 +31,7 @@ def starting_look(
     generator = torch.Generator().manual_seed(settings.seed)
     timesteps = torch.arange(0, 1000, 4)
     times = denoiser.embed_time(timesteps.to(denoiser.device)).float().cpu()
-    pooled = examples.pooled(example.text for example in examples.some(256))
+    pooled = examples.pooled(example.text for example in examples.with_distinct_texts(256))
     z_width = times.shape[1] + pooled.shape[1]
 
     if start_from is None:

@@ -66,7 +66,7 @@ class Trainer:
         ranks = [layer.rank for layer in start.layers.values()]
         self.rank = settings.rank if self.prunes else sum(ranks) / len(ranks)
 
-        self.probes = examples.some(32)  # whose captions show what the gate does
+        self.probes = examples.with_distinct_texts(32)  # whose captions show what the gate does
         pooled = examples.pooled(example.text for example in self.probes)
         self.grid = z_grid(denoiser.embed_time(TIMESTEPS.to(device)), pooled)  # [T, probes, d_z]
         self.probe_z = self.grid.flatten(0, 1).to(device)
