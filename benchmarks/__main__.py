@@ -13,6 +13,7 @@ COMMANDS = (
     "benchmarks.sampling --wide",
     "benchmarks.looks",
     "benchmarks.training",
+    "benchmarks.optimizer",
     "benchmarks.waits",
 )
 

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -72,25 +73,30 @@ def one_of_sixteen(graph: Graph) -> list[Picture]:
     return pictures
 
 
-def two_regions(graph: Graph) -> list[Picture]:
-    """The peer hooks each region's LoRA to its negative too, so that both draw the same way."""
+def two_regions(graph: Graph, hooked: bool) -> list[Picture]:
+    """The other picture has a negative in each region too, so that both draw the same way.
+
+    Without hooks it has no adapter at all, and so shows the least that those passes can cost.
+    """
     model, encode = graph.loaded(2)
+    create_hook = import_module("comfy.hooks").create_hook_lora
     ours, positive, negative = [], [], []
     for half in (0, 1):
         prompt = encode(f"word{half}")
         ours += graph.in_half(prompt, half)
-        hooks = import_module("comfy.hooks").create_hook_lora(lora_tensors(graph.looks[half]), 1, 0)
+        hooks = create_hook(lora_tensors(graph.looks[half]), 1, 0) if hooked else None
         positive += graph.in_half(prompt, half, hooks)
         negative += graph.in_half(encode(""), half, hooks)
-    peer = graph.picture(graph.model.clone(), positive, negative)
-    return [graph.picture(model, ours, encode("")), peer]
+    other = graph.picture(graph.model.clone(), positive, negative)
+    return [graph.picture(model, ours, encode("")), other]
 
 
 def rows(graph: Graph) -> Iterator[list[str]]:
     clock = wall_ms if CUDA else cpu_ms
-    cases = {
+    cases: dict[str, Callable[[Graph], list[Picture]]] = {
         "Sixteen looks with one called, against that look alone": one_of_sixteen,
-        "Two looks in two regions, against hook LoRAs": two_regions,
+        "Two looks in two regions, against hook LoRAs": partial(two_regions, hooked=True),
+        "The same, against no adapter": partial(two_regions, hooked=False),
     }
     for name, case in cases.items():
         ours, other = case(graph)

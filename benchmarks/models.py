@@ -10,7 +10,8 @@ from torch import nn
 from .measuring import CUDA
 
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-FULL = 320, (2, 10)  # channels, and transformer blocks at the two lower levels
+Size = tuple[int, tuple[int, int]]  # channels, and transformer blocks at the two lower levels
+FULL = 320, (2, 10)
 # A rehearsal shows that each benchmark runs, at the least size. Its figures mean nothing.
 REHEARSAL = os.environ.get("SBA_REHEARSAL") == "1"
 DEFAULT = (64, (1, 1)) if REHEARSAL else FULL if CUDA else (64, FULL[1])
@@ -61,10 +62,10 @@ def weightless_model() -> Any:
     return import_module("comfy.model_patcher").ModelPatcher(model, DEVICE, torch.device("cpu"))
 
 
-def diffusers_unet(dtype: torch.dtype) -> Any:
+def diffusers_unet(dtype: torch.dtype, size: Size = DEFAULT) -> Any:
     from diffusers import UNet2DConditionModel
 
-    channels, depths = DEFAULT
+    channels, depths = size
     widths = channels, 2 * channels, 4 * channels
     with torch.device("meta"):
         unet = UNet2DConditionModel(

@@ -9,7 +9,6 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,21 +16,21 @@ from sba_core.adapter import Adapter
 from sba_core.data.pictures import to_picture
 from sba_core.report.drawing import sheet
 from sba_core.training.evaluation import AdaptedModel, EncodedPrompt, sample
+from sba_core.training.rates import full_rate, model_width
 from sba_core.training.settings import Settings
 
 from .measuring import best_rate, print_table
 from .quality_tasks import PAIR, PROMPTS, SIDE, TASKS, write_tasks
-from .quality_trials import DENOISER, HOST, Trial, loss_on, with_spread
+from .quality_trials import DENOISER, HOST, LORA, Trial, loss_on, with_spread
 
 SEEDS = 3
 FULL = Settings(steps=300, rank=4)
 HALF = replace(FULL, steps=150)
-LORA: dict[str, Any] = {"bases": 1, "activation": "none", "adaptive_rank": False}
 
 PEER_RATES = {  # AdamW's best for a LoRA of each rank, in the order of the tasks
-    4: (0.008, 0.008, 0.008, 0.008, 0.016, 0.008),
-    8: (0.008, 0.004, 0.008, 0.004, 0.008, 0.004),
-    16: (0.004, 0.004, 0.004, 0.004, 0.004, 0.002),
+    4: (0.008, 0.008, 0.008, 0.008, 0.016, 0.008, 0.008, 0.008),
+    8: (0.008, 0.004, 0.008, 0.004, 0.008, 0.004, 0.008, 0.008),
+    16: (0.004, 0.004, 0.004, 0.004, 0.004, 0.002, 0.004, 0.004),
 }
 METHODS = {  # All take the default rate.
     "SBA 4, 100 steps": replace(FULL, steps=100),
@@ -52,6 +51,7 @@ OPTIONS = {
     "activation none": replace(HALF, activation="none"),
 }
 OPTION_TASKS = ("four_styles", "photographs")
+RATE_CHECKS = ((4, 150), (32, 150), (8, 500), (8, 1000))  # ranks and steps
 
 Row = list[object]
 
@@ -131,6 +131,21 @@ def rate_rows(out: Path) -> Iterator[Row]:
         yield [rank, *(tuned(out / task, rank) for task in TASKS)]
 
 
+def default_rate_rows(out: Path) -> Iterator[Row]:
+    """The loss at half and twice the default rate, over that at the default, by the first seed."""
+    width = model_width(DENOISER.linears)
+    for rank, steps in RATE_CHECKS:
+        settings = Settings(steps=steps, rank=rank)
+        lr = full_rate(settings, width, rank)
+        cells = []
+        for task in OPTION_TASKS:
+            default = Trial(out / task, settings).loss()
+            for factor in (0.5, 2):
+                loss = Trial(out / task, replace(settings, lr=factor * lr)).loss()
+                cells.append(f"{loss / default - 1:+.0%}")
+        yield [rank, steps, f"{lr:.2g}", *cells]
+
+
 def draw_samples(out: Path) -> None:
     """For each task, one picture from the base model and from each of five methods."""
     shown = [f"LoRA {rank}, AdamW, 300 steps" for rank in (4, 16)]
@@ -152,11 +167,13 @@ def main() -> None:
     task_names = [task.replace("_", " ") for task in TASKS]
     option_tasks = [task.replace("_", " ") for task in OPTION_TASKS]
     gate_columns = ["Moves with the step", "With the prompt", "Top share"]
+    rate_columns = [f"{task}, {rate}" for task in option_tasks for rate in ("half", "twice")]
     tables = {
         "losses": (["Method", "Values", *task_names], loss_rows),
         "options": (["Setting", *option_tasks, *gate_columns], option_rows),
         "others": (["Method", "Other prompts"], other_prompt_rows),
         "pair": (["Method", *PAIR, "Both, by the better look", "Both, by both"], pair_rows),
+        "default_rate": (["Rank", "Steps", "Rate", *rate_columns], default_rate_rows),
         "rates": (["Rank", *task_names], rate_rows),
     }
     parser = argparse.ArgumentParser(description=__doc__)
@@ -165,7 +182,7 @@ def main() -> None:
         "--parts",
         nargs="+",
         choices=[*tables, "samples"],
-        default=["losses", "options", "others", "pair", "samples"],
+        default=["losses", "options", "others", "pair", "default_rate", "samples"],
     )
     args = parser.parse_args()
     write_tasks(args.out)

@@ -1,13 +1,13 @@
 """The quality benchmark's datasets. Each has `train` and `test`; the subject's has `others` too.
 
-No default of SBA's was chosen on `textures` or `pixel_art`.
+No default of SBA's was chosen on `science` or `line_art`.
 """
 
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from skimage import data
 
 from sba_core.demo import styles
@@ -17,6 +17,7 @@ SIDE = 128
 FOUR_STYLES = (styles.candy, styles.ink, styles.neon, styles.sunset)
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")  # scikit-image's; public domain or CC0
 SURFACES = {"brick": "darkred", "grass": "darkgreen", "gravel": "navy"}  # the same, and their tints
+SPECIMENS = {"immunohistochemistry": "tissue", "retina": "a retina", "hubble_deep_field": "stars"}
 
 
 def one_style(folder: Path, seed: int) -> None:
@@ -36,9 +37,7 @@ def photographs(folder: Path, seed: int) -> None:
         photo = Image.fromarray(getattr(data, name)())
         for i in range(6 if seed else 16):
             side = round(min(photo.size) * rng.uniform(0.6, 0.95))
-            x, y = (rng.randrange(length - side) for length in photo.size)
-            crop = photo.crop((x, y, x + side, y + side)).resize((SIDE, SIDE))
-            _save(folder / f"{name}{i}", crop, f"a photo of {name}")
+            _save(folder / f"{name}{i}", _crop(photo, side, rng), f"a photo of {name}")
 
 
 def subject(folder: Path, seed: int) -> None:
@@ -64,9 +63,7 @@ def textures(folder: Path, seed: int) -> None:
         surface = ImageOps.colorize(Image.fromarray(getattr(data, name)()), dark, "white")
         half = surface.crop((256 * seed, 0, 256 * seed + 256, 512))
         for i in range(6 if seed else 12):
-            side = rng.randrange(64, 128)
-            x, y = rng.randrange(half.width - side), rng.randrange(half.height - side)
-            crop = half.crop((x, y, x + side, y + side)).resize((SIDE, SIDE))
+            crop = _crop(half, rng.randrange(64, 128), rng)
             _save(folder / f"{name}{i}", crop, f"a close-up of {name}")
 
 
@@ -79,6 +76,33 @@ def pixel_art(folder: Path, seed: int) -> None:
         small = Image.merge("RGB", (blue, red, green))
         picture = small.resize((SIDE, SIDE), Image.Resampling.NEAREST)
         _save(folder / str(i), picture, f"{scene.caption}, pixel art")
+
+
+def science(folder: Path, seed: int) -> None:
+    """Crops of a microscope's, an eye camera's and a telescope's picture, split as `textures`."""
+    rng = Random(seed)
+    for name, shown in SPECIMENS.items():
+        whole = Image.fromarray(getattr(data, name)()).resize((512, 512))
+        half = whole.crop((256 * seed, 0, 256 * seed + 256, 512))
+        for i in range(6 if seed else 10):
+            _save(folder / f"{name}{i}", _crop(half, rng.randrange(96, 224), rng), shown)
+
+
+def line_art(folder: Path, seed: int) -> None:
+    """Ordinary scenes as thick black outlines on white."""
+    rng = Random(f"line art {seed}")
+    for i in range(18 if seed else 20):
+        scene = random_scene(rng)
+        outlines = draw(scene, (SIDE, SIDE)).filter(ImageFilter.CONTOUR).convert("L")
+        picture = outlines.filter(ImageFilter.MinFilter(5)).convert("RGB")
+        _save(folder / str(i), picture, f"{scene.caption}, line art")
+
+
+def _crop(picture: Image.Image, side: int, rng: Random) -> Image.Image:
+    """A square of this side from anywhere in the picture, scaled to `SIDE`."""
+    x = rng.randrange(picture.width - side)
+    y = rng.randrange(picture.height - side)
+    return picture.crop((x, y, x + side, y + side)).resize((SIDE, SIDE))
 
 
 def _save(stem: Path, picture: Image.Image, caption: str) -> None:
@@ -99,15 +123,14 @@ def _sunset_and_rim(scene: Scene) -> Scene:
     return _rim(styles.sunset(scene))
 
 
-TASKS = {
-    task.__name__: task
-    for task in (one_style, four_styles, photographs, subject, textures, pixel_art)
-}
+TUNED_ON = (one_style, four_styles, photographs, subject, textures, pixel_art)
+TASKS = {task.__name__: task for task in (*TUNED_ON, science, line_art)}
 PROMPTS = {  # for sample pictures
     "one_style": "a red heart in the meadow",
     "four_styles": "a green star in the desert, neon",
     "subject": "an owl in the snow",
     "pixel_art": "a red heart in the meadow, pixel art",
+    "line_art": "a red heart in the meadow, line art",
 }
 PAIR = {"sunset": styles.sunset, "rim": _rim}  # two looks that are trained apart, by their words
 

@@ -35,7 +35,7 @@ from sba_core.training.run import train
 from sba_core.training.settings import Settings
 
 from .measuring import CUDA, Silent, gpu_ms, hardware, print_table, wall_ms
-from .models import CONTEXT, DEVICE, POOLED, REHEARSAL, diffusers_unet
+from .models import CONTEXT, DEFAULT, DEVICE, POOLED, REHEARSAL, Size, diffusers_unet
 from .peft_peer import PeftTrainer
 
 
@@ -68,6 +68,9 @@ class RandomHost:
     guidance = SDXL_GUIDANCE
     device = DEVICE
 
+    def __init__(self, size: Size = DEFAULT) -> None:
+        self.size = size
+
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         return encode_pixels(pixels)
 
@@ -80,13 +83,16 @@ class RandomHost:
         return latent[:, :3]
 
     def denoiser(self, dtype: torch.dtype) -> Denoiser:
-        return unet_denoiser(diffusers_unet(dtype), sdxl_schedule().alphas_cumprod, False)
+        return unet_denoiser(
+            diffusers_unet(dtype, self.size), sdxl_schedule().alphas_cumprod, False
+        )
 
 
 class WithVAE(RandomHost):
     """SDXL's VAE too, with random weights, so that caching and samples cost what they do."""
 
     def __init__(self) -> None:
+        super().__init__()
         narrow = {"block_out_channels": [32] * 4} if REHEARSAL else {}
         self.coder = Autoencoder(AutoencoderKL(**VAE | narrow), DEVICE)
 

@@ -16,14 +16,16 @@ from typing import Any
 import torch
 
 from sba_core.adapter import Adapter, linears_of
+from sba_core.controls import Controls
 from sba_core.file_format import load_adapter, save_adapter
+from sba_core.sampling.stack import Stack
 from sba_core.storage import read_tensors
 from scripts.in_process import Comfy
 
 from .adapters import random_look
 from .first_step import clock_ms, stopping_model, to_first_step, write_lora
 from .measuring import CUDA, hardware, in_turns, median_and_spread, print_table
-from .models import CONTEXT, POOLED, REHEARSAL, host_model
+from .models import CONTEXT, DEVICE, POOLED, REHEARSAL, host_model
 
 SIDE, STEPS = (64, 1) if REHEARSAL else (1024, 25) if CUDA else (256, 4)
 ROUNDS = 1 if REHEARSAL else 7
@@ -62,6 +64,10 @@ def before_the_first_step(comfy: Comfy) -> Rows:
     path = comfy.base / "models" / "sba" / "two.safetensors"
     save_adapter(Adapter(tuple(looks)), path)
     yield ["Read a file of two looks", added_ms(partial(load_adapter, path))]
+
+    terms = Controls().terms(load_adapter(path))
+    packing = partial(Stack, terms[:1], linears, DEVICE, torch.float16)
+    yield ["Pack one look in fp16", added_ms(packing)]
 
     load = partial(comfy.LoadSBAAdapter, model=model, clip=clip, adapter_name=path.name)
     plain = partial(to_first_step, comfy, model, clip)
