@@ -1,6 +1,7 @@
 """Write the closest LoRA to each look that the prompts call."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,11 @@ def run(args: argparse.Namespace) -> None:
     check_sampling_flags(args)
     check_files([args.adapter], args.output, overwrite=True)
     adapter = combine([read_looks(args.adapter)])
-    planned = plan(adapter, _controls(adapter, args.look), args.prompt, args.output)
+    controls = Controls()
+    if args.look is not None:
+        adapter = _only(args.look, adapter)
+        controls = Controls(always_on=[1])
+    planned = plan(adapter, controls, args.prompt, args.output)
     if not args.overwrite:
         refuse_existing(*planned.files)
 
@@ -45,14 +50,12 @@ def run(args: argparse.Namespace) -> None:
         raise SBAError("Some looks were not saved.")
 
 
-def _controls(adapter: Adapter, look: str | None) -> Controls:
-    names = [each.name for each in adapter.looks]
-    if look is None:
-        return Controls()
-    if look not in names:
-        raise SBAError(f"{adapter.name} has no look {look!r}. It has {', '.join(names)}.")
-    sliders = [float(name == look) for name in names]
-    return Controls(sliders=sliders, always_on=[names.index(look) + 1])
+def _only(name: str, adapter: Adapter) -> Adapter:
+    """The adapter without its other looks."""
+    names = [look.name for look in adapter.looks]
+    if name not in names:
+        raise SBAError(f"{adapter.name} has no look {name!r}. It has {', '.join(names)}.")
+    return replace(adapter, looks=(adapter.looks[names.index(name)],))
 
 
 def _sampler(model: PromptedModel) -> Sampler:

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     warnings.filterwarnings("ignore", "Image size")  # Pillow's, at half of the size that it refuses
+    # It advises torchvision, for image processors that no command uses.
+    logging.getLogger("transformers.utils.import_utils").setLevel(logging.ERROR)
     try:
         args = build_parser().parse_args(with_flag_files(sys.argv[1:] if argv is None else argv))
         args.run(args)

@@ -61,12 +61,14 @@ def test_each_called_look_becomes_a_lora_with_its_picture(pipeline, tmp_path, ca
     assert_same_effect(*pictures(pipeline, tmp_path, "out.pen.safetensors", "a cat, ink"), 2 * lost)
 
 
-def test_a_look_is_chosen_by_its_words_or_its_name(pipeline, tmp_path):
+def test_a_look_is_chosen_by_its_words_or_its_name(pipeline, tmp_path, capsys):
     with pytest.raises(SystemExit, match=r'No look .* acts.*"ink".*"neon"'):
         export(tmp_path, "--prompt=a cat")
     with pytest.raises(SystemExit, match="no look 'oil'. It has pen, glow"):
         export(tmp_path, "--prompt=a cat", "--look=oil")
     export(tmp_path, "--prompt=a cat, ink", "--look=glow")
+    said = capsys.readouterr().out
+    assert "It is glow exactly" in said and "pen" not in said.replace(str(tmp_path), "")
     assert [path.name for path in tmp_path.glob("out*")] == ["out.safetensors"]
     with pytest.raises(SystemExit, match="exists already"):
         export(tmp_path, "--prompt=neon")

@@ -1,5 +1,8 @@
 """`sba sample`, on the demo model."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -64,3 +67,12 @@ def test_bad_flags_are_refused_and_nothing_is_written(
     with pytest.raises(SystemExit, match=message):
         main([*QUICK, "--adapter=my.safetensors", "--prompt=zorb", "--output=grid.png", flag])
     assert set(tmp_path.iterdir()) == before
+
+
+def test_an_install_without_torchvision_is_not_told_to_add_it(adapter, tmp_path):
+    save_adapter(adapter, tmp_path / "my.safetensors")
+    program = "import sys; sys.modules['torchvision'] = None; import sba_core.__main__"
+    flags = [f"--adapter={tmp_path / 'my.safetensors'}", f"--output={tmp_path / 'grid.png'}"]
+    command = [sys.executable, "-c", program, *QUICK, *flags, "--prompt=a zorb"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (tmp_path / "grid.png").exists() and "torchvision" not in result.stderr
