@@ -19,7 +19,8 @@ def files(server):
         target = models / "sba" / f"{name}.safetensors"
         shutil.copy(ADAPTER_FOLDER / "demo_styles.safetensors", target)
     shutil.copy(LORA_FOLDER / "sba_demo_ink.safetensors", models / "loras" / "my_lora.safetensors")
-    shutil.copytree(RELEASE / "data", server.base / "input" / "my_pictures", dirs_exist_ok=True)
+    plain_folder = RELEASE / "data" / "ink"
+    shutil.copytree(plain_folder, server.base / "input" / "my_pictures", dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("name", templates.NAMES)
