@@ -87,8 +87,9 @@ class TrainSBAAdapter(io.ComfyNode):
                 io.Combo.Input(
                     "if_exists",
                     ["resume", "stop", "overwrite"],
-                    tooltip="If the name is taken: go on with its run, stop, or start again. "
-                    "Overwrite keeps the old one among the saves.",
+                    tooltip="If the name is taken: go on with its run, stop, or start a new one. "
+                    "Overwrite keeps the old adapter among the saves, and goes on if this very "
+                    "run was stopped.",
                 ),
                 *(_widget(spec) for spec in fields(Settings) if spec.name in COMMON),
                 io.Combo.Input(

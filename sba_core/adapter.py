@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .errors import SBAError, some_of
 from .formula import Activation, Rule
+from .metadata import TRIGGER
+from .words import phrases
 
 MAX_LOOKS = MAX_BASES = 16  # Either can be what the sliders are.
 MAX_RANK = 1024
@@ -198,6 +200,12 @@ class Adapter:
         if len(self.looks) == 1:
             return self.looks[0].basis_labels
         return tuple(look.name for look in self.looks)
+
+    @property
+    def trigger(self) -> str:
+        """All its looks' words or, if none has any, those that its file advises for a prompt."""
+        words = [phrase for look in self.looks for phrase in phrases(look.words)]
+        return ", ".join(words) or self.metadata.get(TRIGGER, "")
 
     def tensors(self) -> list[Tensor]:
         return [tensor for look in self.looks for tensor in look.tensors()]

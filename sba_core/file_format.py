@@ -88,9 +88,8 @@ def _contents(adapter: Adapter, path: Path) -> tuple[Tensors, dict[str, str]]:
     metadata = dict(adapter.metadata)
     if adapter.family == sdxl.FAMILY:
         metadata = keys.model_spec("sba", path.stem) | metadata
-    words = [phrase for look in adapter.looks for phrase in phrases(look.words)]
-    if words:
-        metadata[keys.TRIGGER] = ", ".join(words)
+    if adapter.trigger:
+        metadata[keys.TRIGGER] = adapter.trigger
     metadata[keys.VERSION] = VERSION
     metadata[keys.FAMILY] = adapter.family
     metadata[keys.LOOKS] = json.dumps([_record_of(look) for look in adapter.looks], sort_keys=True)
@@ -149,6 +148,8 @@ def _parse(tensors: Tensors, metadata: dict[str, str], path: Path) -> Adapter:
             looks = _looks(tensors, parse_json(metadata.pop(keys.LOOKS, None)))
     except SBAError as error:
         raise SBAError(f"{path.name}: {error}") from None
+    if any(phrases(look.words) for look in looks):
+        metadata.pop(keys.TRIGGER, None)  # It only repeats them, and would outlive a change.
     return Adapter(tuple(looks), family, metadata, path.name)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...sba_core.adapter import linears_of
 from ...sba_core.controls import Term, called_anywhere
-from ...sba_core.errors import SBAError
 from ...sba_core.report.calls import log_looks, run_report
+from ...sba_core.sampling.layers import batch_changed
 from ...sba_core.sampling.stack import Stack
 from ...sba_core.sdxl import z_of
 from . import panel, sdxl
@@ -117,11 +117,7 @@ class SamplerRun:
         tiles = rows // len(cues)
         if tiles * len(cues) == rows and pooled.equal(pooled[: len(cues)].repeat(tiles, 1)):
             return cues * tiles
-        raise SBAError(
-            f"The model was called with {rows} rows for {len(cues)} prompts, so SBA can't tell "
-            "which each belongs to. Remove the node that changes the batch, or connect one prompt "
-            "to gate_prompt."
-        )
+        raise batch_changed(f"the model got {rows} pictures for {len(cues)} prompts")
 
     def report(self) -> None:
         """Says in the log and on each node which looks were called, and why the rest were not."""

@@ -32,14 +32,14 @@ def pooled_width(model: Any) -> int:
 
 def check_family(model: Any, sampling: Any, name: str) -> None:
     if not isinstance(model, comfy.model_base.SDXL | comfy.model_base.SDXLRefiner):
-        raise SBAError(f"{name} needs a model of the family sdxl, not {type(model).__name__}.")
+        raise SBAError(f"{name} needs an SDXL model, not {type(model).__name__}.")
     schedules = comfy.model_sampling
     other_scales = schedules.ModelSamplingDiscreteEDM | schedules.StableCascadeSampling
     if not isinstance(sampling, schedules.ModelSamplingDiscrete) or isinstance(
         sampling, other_scales
     ):
         raise SBAError(
-            f"{name} needs the family sdxl, with timesteps 0 to 999. This model uses EDM or flow "
+            f"{name} needs an SDXL model with the usual sampling. This one uses EDM or flow "
             "sampling, as CosXL and Playground do."
         )
 
@@ -86,5 +86,5 @@ def pooled_rows(options: dict[str, Any]) -> Tensor:
     """One conditioning's pooled texts `[rows, d_c]`."""
     pooled = options.get("pooled_output")
     if pooled is None:
-        raise SBAError("This conditioning has no pooled text. It must come from an SDXL CLIP.")
+        raise SBAError("This conditioning is not for SDXL. Encode its prompt with an SDXL CLIP.")
     return pooled

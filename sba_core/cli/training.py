@@ -99,7 +99,7 @@ def _say_what_is_not_scored(adapter: Adapter, model: AdaptedModel, examples: lis
             "--folders-as-bases as in training.", uncalled, len(examples),
         )  # fmt: skip
     if any(look.host_part for look in adapter.looks):
-        news.warning("The parts that only a host can apply, such as text encoders, are left out.")
+        news.warning("A LoRA's text encoder and merged parts are left out.")
 
 
 def _read_start(path: Path) -> Adapter | Look:

@@ -157,8 +157,10 @@ class _Folder:
             if subset.repeats and not subset.regularising:
                 by_look[self.look_of(path)].append(self.layout.name(path))
         if "" in by_look:
-            loose = some_of(by_look[""])
-            raise SBAError(f"Each subfolder is to be a look, but {loose} is in none.")
+            raise SBAError(
+                f"Each subfolder is to be a look, but there are pictures in none: "
+                f"{some_of(by_look[''])}. Move them into one, or train without folders as bases."
+            )
         if len(by_look) > MAX_LOOKS:
             raise SBAError(
                 f"{self.folder.name} has {len(by_look)} subfolders; an adapter holds up to "

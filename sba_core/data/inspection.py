@@ -91,7 +91,7 @@ def _decoded(path: Path) -> tuple[int, int, str]:
     try:
         width, height = decode(BytesIO(data), 1)[1]
     except Image.UnidentifiedImageError:
-        raise SBAError("it is not a picture in a format that Pillow reads.") from None
+        raise SBAError("it is no picture that can be read. Save it as PNG or JPEG.") from None
     except Exception as error:  # Pillow's decoders raise all kinds.
         raise SBAError(f"it can't be read ({error}).") from None
     return width, height, hashlib.sha256(data).hexdigest()

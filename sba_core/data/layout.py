@@ -23,7 +23,8 @@ SAMPLE_FOLDER = re.compile(r"samples?", re.I)
 SAMPLE_NAME = re.compile(r"_e?\d{6}_\d\d_\d{14}|-training-sample-|^\d{13}__\d{9}_\d")
 OTHER_MEDIA = {
     ".psd", ".xcf", ".kra", ".clip", ".svg", ".tga", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw",
-    ".mp4", ".mov", ".webm", ".zip",
+    ".raf", ".orf", ".rw2", ".pef", ".srw", ".nrw", ".raw",
+    ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".wmv", ".mpg", ".mpeg", ".zip",
 }  # fmt: skip
 
 # Why a file is skipped.

@@ -65,7 +65,7 @@ def _why(term: Term, number: int, positives: Sequence[str | None], called: bool,
         if any(says(text or "", phrase) for text in positives):
             return f'On: the prompt has "{phrase}".'
 
-    unknown = "the prompt's words are unknown (CLIP doesn't pass through an SBA node)"
+    unknown = "the prompt's words are unknown (CLIP went round SBA, or a node altered the prompt)"
     if None in positives and lone:
         return f"On, as a LoRA would be: {unknown}."
     wanted = " or ".join(f'"{phrase}"' for phrase in alternatives)

@@ -31,7 +31,7 @@ def describe(adapter: Adapter) -> dict[str, Any]:
         "name": adapter.name,
         "family": adapter.family,
         "model": metadata.get(keys.MODEL_NAME, "")[:MAX_TEXT],
-        "trigger": metadata.get(keys.TRIGGER, "")[:MAX_TEXT],
+        "trigger": adapter.trigger[:MAX_TEXT],
         "parameters": sum(tensor.numel() for tensor in adapter.tensors()),
         "targets": dict(Counter(target_set(name) or "other" for name in sorted(layers))),
         "blocks": sorted({block_of(name)[:MAX_TEXT] for name in layers})[:MAX_ITEMS],

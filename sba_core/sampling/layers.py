@@ -16,6 +16,14 @@ RowMap = Callable[[str, int], Tensor | None]
 """For a layer that sees another number of rows than the call has: each one's row in the call."""
 
 
+def batch_changed(sign: str) -> SBAError:
+    """The error for rows that can't be matched to their prompts."""
+    return SBAError(
+        f"Another node has changed the batch ({sign}), so SBA can't tell which prompt each belongs "
+        "to. Remove that node, or connect one prompt to gate_prompt."
+    )
+
+
 class Group:
     """Layers that share one `Factors`. `W0 x` stays theirs, so any stored form of W0 works."""
 
@@ -56,11 +64,7 @@ class Group:
             return self.factors
         index = self.row_map(self.name, x.shape[0]) if self.row_map else None
         if index is None:
-            raise SBAError(
-                f"{self.name} was given {x.shape[0]} rows in a call of {rows}, so SBA can't tell "
-                "which prompt each belongs to. Remove the patch that changes the batch inside the "
-                "model, or connect one prompt to gate_prompt."
-            )
+            raise batch_changed(f"{self.name} got {x.shape[0]} pictures of a batch of {rows}")
         return self.factors.of_rows(index)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from .. import metadata as keys
 from ..adapter import MAX_LOOKS, Adapter, Look
 from ..data.dataset import Dataset
 from ..data.tags import with_words
@@ -142,7 +141,7 @@ def _place_of(goal: Goal, source: Adapter) -> int | None:
     """The look that has the goal's name or, failing that, has it as a word."""
     looks = source.looks
     if len(looks) == 1 and not looks[0].words:  # Version 1 has its trigger only as metadata.
-        looks = (replace(looks[0], words=source.metadata.get(keys.TRIGGER, "")),)
+        looks = (replace(looks[0], words=source.trigger),)
     for place, look in enumerate(looks):
         if _same(goal.name, look.name):
             return place

@@ -124,7 +124,8 @@ class _TrainingRun:
         if 0 < len(self.losses) < self.total:
             news.info("Resuming from step %s.", len(self.losses))
         elif self.losses:
-            news.info("No steps are left. Raise %s to train further.", self.job.spell("steps"))
+            length = self.job.spell("epochs" if self.job.settings.epochs else "steps")
+            news.info("No steps are left. Raise %s to train further.", length)
 
     def _train(self) -> None:
         every = self.prepared.settings.save_every

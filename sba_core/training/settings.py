@@ -30,8 +30,8 @@ class Settings:
     """Nodes show these in this order and workflows store values by place: add new ones last."""
 
     steps: int = setting(
-        -1, "Training steps. -1 goes by the dataset: 500 for 20 pictures, 1,000 for 80. "
-        "With several looks it is their total.", -1, MAX_STEPS, changeable=True,
+        -1, "Training steps. -1 goes by the dataset: at batch 1, 500 for 20 pictures and "
+        "about 1,000 for 80. With several looks it is their total.", -1, MAX_STEPS, changeable=True,
     )  # fmt: skip
     rank: int = setting(8, "How much a look can hold, as a LoRA's rank (dim).", 1, MAX_RANK)
     bases: int = setting(
@@ -44,7 +44,11 @@ class Settings:
     seed: int = setting(0, "The same seed gives the same adapter.", 0, 2**32 - 1)
 
     resolution: int = setting(0, "Side of the square bucket. 0 is the model's own.", 0, 4096)
-    targets: str = setting("attention", "The layers to adapt.", *TARGET_CHOICES)
+    targets: str = setting(
+        "attention",
+        "The layers to train. Add feed_forward for a look that needs more, in a larger file.",
+        *TARGET_CHOICES,
+    )
     activation: Activation = setting(
         "silu", "silu is SBA's own. none, with one basis, trains a plain LoRA.", "silu", "none"
     )
@@ -71,15 +75,20 @@ class Settings:
     )
     warmup: float = setting(0.05, "Part of the run over which the rate rises.", 0, 1)
     decay: str = setting("linear", "How the rate falls.", "cosine", "linear", "none")
-    clip_norm: float = setting(1.0, "Largest gradient norm. 0 is no clipping.", 0, 1000)
+    clip_norm: float = setting(
+        1.0, "Limits how hard one picture can pull, as max_grad_norm does. 0 is no limit.", 0, 1000
+    )
     accumulation: int = setting(1, "Batches added up in each step.", 1, 256)
     min_snr: float = setting(0.0, "Gamma of min-SNR loss weighting, such as 5. 0 is off.", 0, 100)
-    noise_offset: float = setting(0.0, "Noise shared by a whole channel.", 0, 1)
+    noise_offset: float = setting(
+        0.0, "Offset noise, such as 0.04, for very dark or bright pictures.", 0, 1
+    )
     caption_dropout: float = setting(0.1, "Share of pictures shown without their caption.", 0, 1)
     regularisation_weight: float = setting(1.0, "Loss weight of regularisation pictures.", 0, 10)
     holdout: float = setting(
-        0.05, "Share of pictures kept for a held-out loss, if that makes 2 to 16.", 0, 0.5
-    )
+        0.05, "Share of pictures kept out of training, to show when the look begins to copy: "
+        "none or at least 2, and 16 at most.", 0, 0.5,
+    )  # fmt: skip
     precision: str = setting(
         "auto", "The model's number format. The adapter trains in fp32.",
         "auto", "bf16", "fp16", "fp32", changeable=True,
@@ -89,7 +98,7 @@ class Settings:
         "auto", "on", "off", changeable=True,
     )  # fmt: skip
     cuda_graphs: bool = setting(
-        True, "On an NVIDIA card, records a step once and replays it.", changeable=True
+        True, "Saves time on NVIDIA and AMD cards, and takes more VRAM.", changeable=True
     )
     save_every: int = setting(
         250, "Steps between saves, held-out losses and samples.", 1, MAX_STEPS, changeable=True

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from sba_core import file_format
 from sba_core.adapter import Adapter, Gate, HostPart, Layer, Look, Window
+from sba_core.editing import with_words
 from sba_core.errors import SBAError
 from sba_core.file_format import is_saved_as, load_adapter, load_outline, save_adapter
 from sba_core.report.description import describe
@@ -67,6 +68,14 @@ def test_every_form_comes_back_whole(tmp_path, forms):
     assert loaded.metadata["unknown"] == "kept"
     assert describe(load_outline(path)) == describe(loaded)
     assert is_saved_as(adapter, path) and is_saved_as(loaded, path)
+
+
+def test_words_that_were_taken_away_are_no_longer_advertised(tmp_path):
+    path = tmp_path / "a.safetensors"
+    save_adapter(Adapter((random_look(SIZES, 9, words="owl"),)), path)
+    assert read_tensors(path)[1]["modelspec.trigger_phrase"] == "owl"
+    save_adapter(with_words(load_adapter(path), "-"), path)
+    assert "modelspec.trigger_phrase" not in read_tensors(path)[1]
 
 
 def test_convolutions_and_host_parts_come_back_under_no_name_that_a_lora_loader_knows(tmp_path):

@@ -27,7 +27,7 @@ def test_subfolders_become_bases(tmp_path):
         ["ink", "ink", "oil"],
     )
     put(tmp_path, "loose.png", "x")
-    with pytest.raises(SBAError, match=r"loose.png is in none"):
+    with pytest.raises(SBAError, match=r"in none: loose.png. Move them"):
         read_dataset(tmp_path, folders_as_bases=True)
 
 

@@ -151,5 +151,8 @@ def test_another_packs_forward_is_called_and_put_back_even_on_cancel(linears):
 
 def test_unexplained_rows_are_an_error_where_the_rows_differ(linears):
     stack = stack_of(linears, random_look(SIZES, 8))
-    with pytest.raises(SBAError, match="4 rows in a call of 2"), stack.adapted(torch.randn(2, 8)):
+    with (
+        pytest.raises(SBAError, match="4 pictures of a batch of 2"),
+        stack.adapted(torch.randn(2, 8)),
+    ):
         linears["b.time"](torch.randn(4, 5))

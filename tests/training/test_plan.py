@@ -105,10 +105,13 @@ def test_each_folder_trains_as_if_alone_and_each_save_has_all_looks(host, data, 
     assert_same_look(alone.looks[0], adapter.looks[1])
 
 
-def test_a_length_in_epochs_follows_each_folder(host, data, output):
+def test_a_length_in_epochs_follows_each_folder(host, data, output, caplog):
     pictures(data / "neon" / "more", count=1)
     dataset = read_dataset(data, folders_as_bases=True)
     assert len(run(host, dataset, output, epochs=1)[1]) == 2 + 3
+    with caplog.at_level("INFO"):
+        run(host, dataset, output, "resume", epochs=1)
+    assert "epochs to train further" in caplog.text
 
 
 def test_going_on_adds_a_look_or_trains_one_and_leaves_the_others(host, data, output, tmp_path):

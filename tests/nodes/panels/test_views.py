@@ -170,7 +170,7 @@ def test_a_fault_in_the_sampler_shows_on_the_adapters_node(server):
     prompt, workflow = graph(), str(uuid4())
     run(server, prompt, workflow)
     prompt["yes"]["inputs"] = {"text": "an owl, unheard", "clip": ["demo", 1]}
-    assert "CLIP doesn't pass through" in said(view(server, prompt))
+    assert "CLIP went round" in said(view(server, prompt))
     with pytest.raises(RunFailed):
         run(server, prompt, workflow)
     text = said(view(server, prompt, workflow=workflow))
