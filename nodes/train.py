@@ -29,6 +29,8 @@ from .bridge.training_view import TrainingView
 from .dataset import CATEGORY, NONE, DatasetSocket, cache_folder
 
 COMMON = ("steps", "rank", "bases", "lr", "batch_size", "seed")  # on the Train node itself
+# The editor rounds what is typed to a widget's step.
+FINE_STEPS = {"lr": 1e-5, "sparsity": 1e-3, "noise_offset": 1e-4}
 ADAPTER_MARK = "SBA: "  # before an adapter in the `start_from` list, as a LoRA may have its name
 SettingsSocket = io.Custom("SBA_SETTINGS")
 
@@ -49,7 +51,7 @@ def _widget(spec: Field[Any]) -> Any:
     if isinstance(spec.default, int):
         # The front end would otherwise draw a new seed after each run, and so start another.
         return io.Int.Input(name, control_after_generate=False, **shared)
-    return io.Float.Input(name, step=1e-5 if name == "lr" else 0.01, **shared)
+    return io.Float.Input(name, step=FINE_STEPS.get(name, 0.01), **shared)
 
 
 class SBATrainingSettings(io.ComfyNode):

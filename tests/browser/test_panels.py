@@ -269,3 +269,11 @@ def test_templates_and_released_workflows_open_with_every_value_and_link(browser
         )
         for number, node in as_graph(workflow, browser.server).items():
             assert node["inputs"].items() <= queued[number]["inputs"].items()
+
+
+def test_small_settings_are_queued_as_they_were_typed(editor):
+    editor.open("sba_train_demo")
+    typed = {"sparsity": 0.002, "noise_offset": 0.0357}
+    for name, value in typed.items():
+        editor.set("SBATrainingSettings", name, value)
+    assert typed.items() <= editor.queued("SBATrainingSettings").items()
