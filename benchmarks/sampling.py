@@ -22,10 +22,12 @@ from sba_core.adapter import Adapter, linears_of
 from scripts.in_process import Comfy
 
 from .adapters import random_look, save_both
-from .measuring import CUDA, cpu_ms, gpu_ms, hardware, median_and_spread, print_table, wall_ms
+from .laps import Clock, Laps, cpu_laps, fastest, mark_blocks, one_lap
+from .measuring import CUDA, gpu_ms, hardware, median_and_spread, print_table, wall_ms
 from .models import CONTEXT, DEVICE, POOLED, REHEARSAL, diffusers_unet, host_model
 
 STEPS = 1 if REHEARSAL else 8 if CUDA else 2
+TURNS = 1 if REHEARSAL or CUDA else 3  # of each contender, in a round
 SIDE = 64 if REHEARSAL else 1024 if CUDA else 256
 
 
@@ -60,12 +62,13 @@ GPU_ONLY = [
     replace(MAIN, name="TorchCompileModel", compiled=True),
 ]
 REHEARSED = ("rank 8", "three stacked", "Diffusers, against PEFT")
-Clock = Callable[[Callable[[], object]], float]
-Contenders = dict[str, Callable[[Clock], list[float]]]  # Each samples, and times every step.
+Contenders = dict[str, Callable[[Clock], list[Laps]]]  # Each samples, and times every step.
 
 
 def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
     linears, files = linears_of(model.model.diffusion_model), comfy.base / "models"
+    if not CUDA:
+        mark_blocks(model.model.diffusion_model)
     bypass, adapted, size = model.clone(), model, 0
     injections = []
     for i in range(case.stack):
@@ -92,7 +95,7 @@ def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
         for name in ("positive", "negative")
     }
 
-    def sample(patcher: Any, clock: Clock) -> list[float]:
+    def sample(patcher: Any, clock: Clock) -> list[Laps]:
         times = []
 
         def timed(apply_model: Any, call: dict[str, Any]) -> Any:
@@ -117,6 +120,9 @@ def in_diffusers(case: Case) -> tuple[Contenders, int]:
     from .peft_peer import TARGETS
 
     unets = {name: diffusers_unet(case.dtype) for name in ("base", "peer", "sba")}
+    if not CUDA:
+        for unet in unets.values():
+            mark_blocks(unet)
     unets["peer"].add_adapter(LoraConfig(r=case.ranks[0], target_modules=TARGETS))
     adapter = Adapter((random_look(unet_linears(unets["sba"]), case.ranks),))
     attach(unets["sba"], adapter, 0.8)
@@ -126,7 +132,7 @@ def in_diffusers(case: Case) -> tuple[Contenders, int]:
     added = {"text_embeds": draw(1, POOLED).repeat(2, 1), "time_ids": draw(2, 6)}
 
     @torch.no_grad()
-    def sample(unet: Any, clock: Clock) -> list[float]:
+    def sample(unet: Any, clock: Clock) -> list[Laps]:
         return [clock(lambda: unet(x, 500, context, added_cond_kwargs=added)) for _ in range(STEPS)]
 
     size = sum(tensor.nbytes for tensor in adapter.tensors())
@@ -137,10 +143,13 @@ def added(contenders: Contenders, clock: Clock, rounds: int) -> list[str]:
     """The contenders take turns. Each round's added times are against that round's base."""
     base, peer, sba = [], [], []
     for _ in range(rounds):
-        fastest = {name: min(run(clock)) for name, run in contenders.items()}
-        base.append(fastest["base"])
-        peer.append(fastest["peer"] - fastest["base"])
-        sba.append(fastest["sba"] - fastest["base"])
+        steps: dict[str, list[Laps]] = {name: [] for name in contenders}
+        for _ in range(TURNS):
+            for name, run in contenders.items():
+                steps[name] += run(clock)
+        base.append(fastest(steps["base"]))
+        peer.append(fastest(steps["peer"]) - base[-1])
+        sba.append(fastest(steps["sba"]) - base[-1])
     ratio = statistics.median(sba) / (statistics.median(peer) or math.nan)
     spreads = [median_and_spread(times) for times in (peer, sba)]
     return [f"{statistics.median(base):.0f}", *spreads, f"{ratio:.2f}"]
@@ -148,7 +157,7 @@ def added(contenders: Contenders, clock: Clock, rounds: int) -> list[str]:
 
 def peak_mb(run: Callable[[Clock], object]) -> float:
     torch.cuda.reset_peak_memory_stats()
-    run(wall_ms)
+    run(one_lap(wall_ms))
     return torch.cuda.max_memory_allocated() / 1e6
 
 
@@ -158,9 +167,9 @@ def rows(cases: list[Case], rounds: int, scratch: Path) -> Iterator[list[str]]:
         contenders, size = (
             in_diffusers(case) if case.diffusers else in_comfyui(comfy, model_in(case.dtype), case)
         )
-        row = [case.name, *added(contenders, wall_ms if CUDA else cpu_ms, rounds)]
+        row = [case.name, *added(contenders, one_lap(wall_ms) if CUDA else cpu_laps, rounds)]
         if CUDA:
-            row += added(contenders, gpu_ms, 1)
+            row += added(contenders, one_lap(gpu_ms), 1)
             extra = peak_mb(contenders["sba"]) - peak_mb(contenders["base"])
             row.append(f"{extra:.0f} of {2 * size / 1e6 + 100:.0f}")
         yield row
@@ -169,7 +178,7 @@ def rows(cases: list[Case], rounds: int, scratch: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wide", action="store_true", help="other ranks, sizes and formats too")
-    parser.add_argument("--rounds", type=int, default=1 if REHEARSAL else 7)
+    parser.add_argument("--rounds", type=int, default=1 if REHEARSAL else 7 if CUDA else 5)
     args = parser.parse_args()
     header = ["Case", "Base ms", "Peer adds", "SBA adds", "Ratio"]
     header += ["Base GPU ms", "Peer adds", "SBA adds", "Ratio", "Extra MB"] if CUDA else []
