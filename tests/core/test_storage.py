@@ -1,3 +1,4 @@
+import ctypes
 import os
 import re
 import time
@@ -50,6 +51,7 @@ def peak_growth(work):
     def kilobytes(name):
         return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that earlier tests freed would hide the growth.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = kilobytes("VmRSS")
     work()
