@@ -6,7 +6,6 @@ goes on where it stopped.
 """
 
 import argparse
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,7 +27,7 @@ from sba_core.training.rates import full_rate, rate_at
 from sba_core.training.settings import Settings
 
 from .measuring import best_rate, print_table
-from .quality_trials import LORA, changes, with_spread
+from .quality_trials import LORA, changes, recorded, with_spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, LENGTH = 12, 48  # tokens
@@ -108,11 +107,7 @@ class Task:
     def loss(self, settings: Settings) -> float:
         """The held-out loss after a run."""
         folder = self.out / self.model_name.replace("/", " ") / self.text_name
-        record = folder / f"{changes(settings)}.json"
-        if not record.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            record.write_text(json.dumps(self._train(settings)), encoding="utf-8")
-        return json.loads(record.read_bytes())
+        return recorded(folder / f"{changes(settings)}.json", lambda: self._train(settings))
 
     def at_default_rate(self, settings: Settings) -> Settings:
         width = AutoConfig.from_pretrained(self.model_name).hidden_size

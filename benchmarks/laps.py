@@ -10,6 +10,8 @@ from itertools import pairwise
 
 from torch import nn
 
+from .measuring import CUDA
+
 Work = Callable[[], object]
 Laps = list[float]  # in ms
 Clock = Callable[[Work], Laps]
@@ -18,7 +20,9 @@ _marks: list[float] = []
 
 
 def mark_blocks(unet: nn.Module) -> None:
-    """Makes each of the UNet's transformer blocks end a lap of `cpu_laps`."""
+    """Makes each of the UNet's transformer blocks end a lap of `cpu_laps`, unless on a card."""
+    if CUDA:
+        return
     for module in unet.modules():
         if type(module).__name__ == "BasicTransformerBlock" and not module._forward_hooks:
             module.register_forward_hook(_mark)

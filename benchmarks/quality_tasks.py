@@ -61,7 +61,7 @@ def textures(folder: Path, seed: int) -> None:
     rng = Random(seed)
     for name, dark in SURFACES.items():
         surface = ImageOps.colorize(Image.fromarray(getattr(data, name)()), dark, "white")
-        half = surface.crop((256 * seed, 0, 256 * seed + 256, 512))
+        half = _half(surface, seed)
         for i in range(6 if seed else 12):
             crop = _crop(half, rng.randrange(64, 128), rng)
             _save(folder / f"{name}{i}", crop, f"a close-up of {name}")
@@ -83,7 +83,7 @@ def science(folder: Path, seed: int) -> None:
     rng = Random(seed)
     for name, shown in SPECIMENS.items():
         whole = Image.fromarray(getattr(data, name)()).resize((512, 512))
-        half = whole.crop((256 * seed, 0, 256 * seed + 256, 512))
+        half = _half(whole, seed)
         for i in range(6 if seed else 10):
             _save(folder / f"{name}{i}", _crop(half, rng.randrange(96, 224), rng), shown)
 
@@ -96,6 +96,12 @@ def line_art(folder: Path, seed: int) -> None:
         outlines = draw(scene, (SIDE, SIDE)).filter(ImageFilter.CONTOUR).convert("L")
         picture = outlines.filter(ImageFilter.MinFilter(5)).convert("RGB")
         _save(folder / str(i), picture, f"{scene.caption}, line art")
+
+
+def _half(picture: Image.Image, seed: int) -> Image.Image:
+    """The left half for training, and the right for the test."""
+    width = picture.width // 2
+    return picture.crop((width * seed, 0, width * (seed + 1), picture.height))
 
 
 def _crop(picture: Image.Image, side: int, rng: Random) -> Image.Image:

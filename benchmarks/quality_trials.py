@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -55,6 +56,14 @@ def changes(settings: Settings) -> str:
     return " ".join(f"{k}={v}" for k, v in asdict(settings).items() if v != defaults[k])
 
 
+def recorded(record: Path, measure: Callable[[], float]) -> float:
+    """The figure in `record`, which is measured first if it isn't there."""
+    if not record.exists():
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(measure()), encoding="utf-8")
+    return json.loads(record.read_bytes())
+
+
 @dataclass(frozen=True)
 class Trial:
     """One look, trained on a task's `train` folder."""
@@ -82,9 +91,7 @@ class Trial:
     def loss(self, part: str = "test") -> float:
         """On one of the task's folders."""
         record = self.file.with_suffix(f".{part}.json")
-        if not record.exists():
-            record.write_text(json.dumps(loss_on(self.task / part, self.look())), encoding="utf-8")
-        return json.loads(record.read_bytes())
+        return recorded(record, lambda: loss_on(self.task / part, self.look()))
 
     def size(self) -> int:
         """How many values the look holds. A LoRA needs no bases and no gate."""

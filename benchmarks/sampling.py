@@ -67,8 +67,7 @@ Contenders = dict[str, Callable[[Clock], list[Laps]]]  # Each samples, and times
 
 def in_comfyui(comfy: Comfy, model: Any, case: Case) -> tuple[Contenders, int]:
     linears, files = linears_of(model.model.diffusion_model), comfy.base / "models"
-    if not CUDA:
-        mark_blocks(model.model.diffusion_model)
+    mark_blocks(model.model.diffusion_model)
     bypass, adapted, size = model.clone(), model, 0
     injections = []
     for i in range(case.stack):
@@ -120,9 +119,8 @@ def in_diffusers(case: Case) -> tuple[Contenders, int]:
     from .peft_peer import TARGETS
 
     unets = {name: diffusers_unet(case.dtype) for name in ("base", "peer", "sba")}
-    if not CUDA:
-        for unet in unets.values():
-            mark_blocks(unet)
+    for unet in unets.values():
+        mark_blocks(unet)
     unets["peer"].add_adapter(LoraConfig(r=case.ranks[0], target_modules=TARGETS))
     adapter = Adapter((random_look(unet_linears(unets["sba"]), case.ranks),))
     attach(unets["sba"], adapter, 0.8)
